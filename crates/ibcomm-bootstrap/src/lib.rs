@@ -1,0 +1,1 @@
+//! How the ranks of an ibcomm job find each other.

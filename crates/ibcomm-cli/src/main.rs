@@ -1,0 +1,3 @@
+//! The `ibcomm` program.
+
+fn main() {}

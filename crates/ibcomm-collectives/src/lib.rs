@@ -1,0 +1,1 @@
+//! Collective algorithms as plans, with a checker and a cost model.

@@ -1,0 +1,1 @@
+//! CUDA device memory for ibcomm.

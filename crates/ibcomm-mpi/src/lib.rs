@@ -1,0 +1,1 @@
+//! Starts ibcomm from an MPI communicator.

@@ -1,0 +1,1 @@
+//! Finds the OFED, Winverbs, CUDA, NVTX, OpenCL and MPI SDKs.

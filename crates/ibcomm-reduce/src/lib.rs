@@ -1,0 +1,1 @@
+//! Element types, reduction operations and SIMD kernels for ibcomm.

@@ -1,0 +1,1 @@
+//! Thin owning wrappers over InfiniBand and RoCE verbs.

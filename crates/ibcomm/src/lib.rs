@@ -1,0 +1,1 @@
+//! Fast collective communication over verbs, shared memory and TCP, on host and GPU memory.
