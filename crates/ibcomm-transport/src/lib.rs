@@ -1,7 +1,54 @@
 //! Links between two ranks: shared memory, TCP and verbs, behind one trait.
+//!
+//! A [`Link`] is ordered, reliable, flow-controlled and never blocks. A message either travels in
+//! a slot that the link owns, or lends a range of the sender's memory until the receiver has read
+//! it. The receiver can compute on a message where it lies.
+//!
+//! ```
+//! use std::net::{TcpListener, TcpStream};
+//! use ibcomm_transport::{Link, Outgoing, Stamp, Target, TcpLink, Usage};
+//!
+//! let listener = TcpListener::bind("127.0.0.1:0")?;
+//! let mut near = TcpLink::new(TcpStream::connect(listener.local_addr()?)?.into())?;
+//! let mut far = TcpLink::new(listener.accept()?.0.into())?;
+//!
+//! let (text, mut received) = (*b"hello", [0; 5]);
+//! let message = Outgoing {
+//!     stamp: Stamp([1, 2, 3]),
+//!     start: text.as_ptr(),
+//!     len: text.len(),
+//!     pooled: None,
+//!     may_lend: false,
+//!     usage: Usage::Store,
+//! };
+//! // SAFETY: `text` outlives the link's use of it.
+//! while unsafe { near.send(&message) }?.is_none() {}
+//!
+//! while far.peek()?.is_none() {}
+//! let target = Target { start: received.as_mut_ptr(), len: received.len(), pooled: None };
+//! // SAFETY: `received` outlives the link's use of it.
+//! while unsafe { far.read(&target) }?.is_none() {}
+//! assert_eq!(received, text);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod error;
 mod link;
+mod shm;
+mod tcp;
+#[cfg(feature = "verbs")]
+pub mod verbs;
 
 pub use error::LinkError;
-pub use link::*;
+pub use link::{
+    DONE, GRAIN, Incoming, Link, LinkCounters, LinkKind, Moved, Outgoing, Stamp, Target, Ticket,
+    Usage,
+};
+pub use shm::{ShmLink, ShmSetup, Side};
+pub use tcp::TcpLink;
+
+/// What sibling crates need. Not part of the stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::shm::{Answer, DeviceLoans, DeviceReader, Offer, can_read_own_memory};
+}

@@ -7,6 +7,7 @@ use ibcomm_pool::internal::Location;
 use rustix::event::PollFd;
 
 use crate::LinkError;
+use crate::shm::DeviceLoans;
 
 /// A link cuts a message only at multiples of this many bytes, so never inside an element.
 pub const GRAIN: usize = 8;
@@ -135,7 +136,8 @@ pub trait Link: Send + sealed::Sealed {
     /// Which kind of link this is.
     fn kind(&self) -> LinkKind;
 
-    /// Sends as much of `message` as suits the link: all of it, or a multiple of [`GRAIN`].
+    /// Sends as much of `message` as suits the link: all of it, a multiple of [`GRAIN`], or just
+    /// what the last send left.
     ///
     /// What is taken may arrive as a message of its own, or joined with the rest. If any is left,
     /// the next send must start with all of that rest, under the same stamp.
@@ -196,4 +198,10 @@ pub trait Link: Send + sealed::Sealed {
 
     /// What the link has done.
     fn counters(&self) -> LinkCounters;
+
+    /// The link's way of lending device memory, if it stays within a host.
+    #[doc(hidden)]
+    fn device_loans(&mut self) -> Option<DeviceLoans<'_>> {
+        None
+    }
 }
