@@ -1,0 +1,116 @@
+//! The socket bootstrap: a star through rank 0.
+//!
+//! A rank connects, passes the handshake, and says which rank it is. For each gather it then
+//! sends its record, and rank 0 answers with all records, or with the reason why there won't be
+//! any. Rank 0 stops listening before its first answer, so a rank that goes on to another
+//! rendezvous of the same job can't end up in this one.
+
+mod connection;
+mod door;
+mod member;
+mod message;
+mod place;
+mod root;
+mod wait;
+
+use std::fmt;
+use std::net::IpAddr;
+use std::time::Instant;
+
+use self::member::Member;
+use self::message::{Failure, MAX_RECORD_LEN};
+use self::place::Place;
+use self::root::Root;
+use self::wait::Waiter;
+use crate::{Bootstrap, BootstrapError, Launch, Token};
+
+/// A [`Bootstrap`] over sockets: an abstract Unix socket on one host, TCP across hosts.
+///
+/// It connects in its first [`allgather`](Bootstrap::allgather), and closes its sockets when it
+/// fails or is dropped. A record may have up to 1 MiB. A job may have any number of rendezvous,
+/// if their first gathers come one after the other, in the same order on all ranks.
+pub struct Rendezvous {
+    launch: Launch,
+    state: State,
+}
+
+enum State {
+    Unconnected,
+    Root(Root),
+    Member(Member),
+    Failed(Failure),
+}
+
+impl Rendezvous {
+    /// Prepares to meet the other ranks of `launch`.
+    pub fn new(launch: Launch) -> Rendezvous {
+        Rendezvous { launch, state: State::Unconnected }
+    }
+
+    fn gather(&mut self, record: &[u8], waiter: &mut Waiter) -> Result<Records, BootstrapError> {
+        if record.len() > MAX_RECORD_LEN {
+            let reason =
+                format!("it has {} bytes, and the limit is {MAX_RECORD_LEN}", record.len());
+            return Err(BootstrapError::io("gather a record", std::io::Error::other(reason)));
+        }
+        match &mut self.state {
+            State::Unconnected if self.launch.size() == 1 => Ok(vec![record.to_vec()]),
+            State::Unconnected => {
+                let (rank, size) = (self.launch.rank(), self.launch.size());
+                let token = self.launch.job_token().derive(b"rendezvous");
+                let place = Place::resolve(&self.launch.meeting()?, &token)?;
+                self.state = match rank {
+                    0 => State::Root(Root::open(&place, token, size, waiter)?),
+                    _ => State::Member(Member::join(&place, &token, rank, size, waiter)?),
+                };
+                self.gather(record, waiter)
+            }
+            State::Root(root) => root.gather(record, waiter),
+            State::Member(member) => member.gather(record, waiter),
+            State::Failed(failure) => Err(failure.clone().into()),
+        }
+    }
+}
+
+type Records = Vec<Vec<u8>>;
+
+impl Bootstrap for Rendezvous {
+    fn rank(&self) -> usize {
+        self.launch.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.launch.size()
+    }
+
+    fn allgather(
+        &mut self,
+        record: &[u8],
+        deadline: Option<Instant>,
+        waiting: &mut dyn FnMut(),
+    ) -> Result<Vec<Vec<u8>>, BootstrapError> {
+        self.gather(record, &mut Waiter::new(deadline, waiting)).inspect_err(|error| {
+            if !matches!(self.state, State::Failed(_)) {
+                self.state = State::Failed(Failure::of(self.launch.rank(), error));
+            }
+        })
+    }
+
+    fn token(&self) -> Option<Token> {
+        Some(self.launch.job_token())
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        match &self.state {
+            State::Root(root) => root.local_address(),
+            State::Member(member) => member.local_address(),
+            State::Unconnected | State::Failed(_) => None,
+        }
+    }
+}
+
+impl fmt::Debug for Rendezvous {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rendezvous").field("launch", &self.launch).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,92 @@
+//! What rank 0 and the others say to each other after the handshake.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::BootstrapError;
+
+pub const MAX_RECORD_LEN: usize = 1 << 20;
+const MAX_FRAME_LEN: usize = MAX_RECORD_LEN + 16;
+const PREFIX_LEN: usize = size_of::<u32>();
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// To rank 0, first.
+    Hello { rank: usize, size: usize },
+    /// From rank 0: the sender of the hello is part of this rendezvous.
+    Welcome,
+    /// To rank 0, one for each gather. From rank 0, one for each rank, in rank order.
+    Record(Vec<u8>),
+    /// From rank 0, after the records, with the address at which other hosts reached it.
+    Gathered { root_address: Option<IpAddr> },
+    /// To rank 0, which alone knows who is missing: the sender's deadline has passed.
+    OutOfTime,
+    /// From rank 0, last.
+    Failed(Failure),
+}
+
+impl Message {
+    /// The frame: its length, then the message.
+    pub fn encode(&self) -> Arc<[u8]> {
+        let mut frame = postcard::to_extend(self, vec![0; PREFIX_LEN])
+            .expect("a message is plain data, and a vector has room for it");
+        let len = (frame.len() - PREFIX_LEN) as u32;
+        frame[..PREFIX_LEN].copy_from_slice(&len.to_le_bytes());
+        frame.into()
+    }
+
+    /// The first message in `bytes` and the length of its frame, if all of it is there.
+    pub fn decode(bytes: &[u8]) -> io::Result<Option<(Message, usize)>> {
+        let Some((prefix, rest)) = bytes.split_first_chunk() else { return Ok(None) };
+        let len = u32::from_le_bytes(*prefix) as usize;
+        if len > MAX_FRAME_LEN {
+            return Err(unexpected());
+        }
+        let Some(body) = rest.get(..len) else { return Ok(None) };
+        match postcard::take_from_bytes(body) {
+            Ok((message, [])) => Ok(Some((message, PREFIX_LEN + len))),
+            _ => Err(unexpected()),
+        }
+    }
+}
+
+pub fn unexpected() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "it sent an unexpected message")
+}
+
+/// An error in a form that can be sent and repeated.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Failure {
+    Rank(String),
+    Size(String),
+    Timeout(String),
+    Peer(String),
+}
+
+impl Failure {
+    /// What `error` on `rank` means for the job.
+    pub fn of(rank: usize, error: &BootstrapError) -> Failure {
+        use BootstrapError::{PeerFailed, Setting, Timeout};
+        match error {
+            Setting { variable: "IBCOMM_RANK", reason } => Failure::Rank(reason.clone()),
+            Setting { variable: "IBCOMM_SIZE", reason } => Failure::Size(reason.clone()),
+            Timeout(text) => Failure::Timeout(text.clone()),
+            PeerFailed(text) => Failure::Peer(text.clone()),
+            other => Failure::Peer(format!("rank {rank} gave up: {other}")),
+        }
+    }
+}
+
+impl From<Failure> for BootstrapError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Rank(reason) => BootstrapError::setting("IBCOMM_RANK", reason),
+            Failure::Size(reason) => BootstrapError::setting("IBCOMM_SIZE", reason),
+            Failure::Timeout(text) => BootstrapError::Timeout(text),
+            Failure::Peer(text) => BootstrapError::PeerFailed(text),
+        }
+    }
+}
