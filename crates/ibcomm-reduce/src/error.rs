@@ -13,6 +13,28 @@ pub struct UnsupportedOp {
     pub op: Op,
 }
 
+/// Why slices could not be reduced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReduceError {
+    /// The operation is not defined on the type.
+    #[error(transparent)]
+    UnsupportedOp(#[from] UnsupportedOp),
+    /// There is nothing to reduce.
+    #[error("a reduction needs at least one source")]
+    NoSources,
+    /// A source is not as long as the output.
+    #[error("source {index} has {len} elements, but the output has {expected}")]
+    LengthMismatch {
+        /// The source's place in the list.
+        index: usize,
+        /// Its length.
+        len: usize,
+        /// The output's length.
+        expected: usize,
+    },
+}
+
 /// A text names no [`DataType`], or no [`Op`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("unknown {kind} {text:?}: expected one of {expected}")]
