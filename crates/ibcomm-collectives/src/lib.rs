@@ -1,1 +1,46 @@
 //! Collective algorithms as plans, with a checker and a cost model.
+//!
+//! A [`Plan`] is one rank's steps over numbered blocks. It knows no element type, link or kind of
+//! memory. [`check`] runs all ranks' plans on symbols, with the scheduler that runs them for real.
+//!
+//! ```
+//! use ibcomm_collectives::{Algorithm, Collective, Place, Plan, Source, check};
+//!
+//! // A built-in algorithm, for five ranks.
+//! let ring: Vec<Plan> = (0..5).map(|rank| Algorithm::Ring.allreduce(rank, 5)).collect();
+//! check(Collective::Allreduce, &ring)?;
+//!
+//! // One of your own: two ranks swap their inputs, and both add them in the same order.
+//! let swap = |rank: usize| {
+//!     let mut sources = [Source::peer(0, Place::Input), Source::peer(1, Place::Input)];
+//!     sources[rank] = Source::local(Place::Input);
+//!     let mut plan = Plan::new(1);
+//!     plan.send(1 - rank, 0..1, Place::Input);
+//!     plan.reduce(0..1, sources, Place::Output);
+//!     plan
+//! };
+//! check(Collective::Allreduce, &[swap(0), swap(1)])?;
+//! # Ok::<(), ibcomm_collectives::CheckError>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod algorithms;
+mod checker;
+mod cost;
+mod pipeline;
+mod plan;
+mod schedule;
+
+pub use algorithms::{Algorithm, UnknownAlgorithm};
+pub use checker::{CheckError, Collective, check};
+pub use plan::{Place, Plan, Source};
+
+/// What sibling crates need. Not part of the stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::cost::{CostModel, Network, Traffic, allreduce_traffic};
+    pub use crate::pipeline::{Executor, Pipeline, Progress, Shape, Started, Work};
+    pub use crate::plan::{Action, Step};
+    pub use crate::schedule::{Aliasing, Lane, Schedule};
+}

@@ -33,6 +33,7 @@
 //! ```
 
 mod error;
+mod exchange;
 mod link;
 mod shm;
 mod tcp;
@@ -50,5 +51,6 @@ pub use tcp::TcpLink;
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::exchange::{Exchange, PeerFault};
     pub use crate::shm::{Answer, DeviceLoans, DeviceReader, Offer, can_read_own_memory};
 }

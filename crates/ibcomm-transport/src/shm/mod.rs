@@ -372,6 +372,8 @@ impl Link for ShmLink {
         self.shared.mine().status.revoked.store(1, SeqCst);
         // Whatever the caller writes to lent memory next is seen only after the flag.
         fence(SeqCst);
+        // The peer takes a hang-up to mean that its device memory is no longer open here.
+        DeviceLoans(self).close();
         self.doorbell.hang_up();
     }
 

@@ -1,0 +1,49 @@
+//! One call's view of a rank's links.
+
+use crate::{Incoming, Link, LinkError, Stamp};
+
+/// What went wrong with a peer.
+#[derive(Debug)]
+pub enum PeerFault {
+    /// The link to this rank failed.
+    Link(usize, LinkError),
+    /// This rank's next message belongs to another call.
+    Stamp(usize, Stamp),
+}
+
+/// Links by rank, and the stamp that every message of the call must bear.
+pub struct Exchange<'a> {
+    /// The links. Those that the call uses are open.
+    pub links: &'a mut [Option<Box<dyn Link>>],
+    /// The call's stamp.
+    pub stamp: Stamp,
+}
+
+impl Exchange<'_> {
+    /// Does something on the link to `peer`, and names the peer if that fails.
+    #[inline]
+    pub fn on<T>(
+        &mut self,
+        peer: usize,
+        action: impl FnOnce(&mut dyn Link) -> Result<T, LinkError>,
+    ) -> Result<T, PeerFault> {
+        let link = self.links[peer].as_deref_mut().ok_or(LinkError::Disconnected);
+        link.and_then(|link| action(link)).map_err(|error| PeerFault::Link(peer, error))
+    }
+
+    /// The length of the next message from `peer`, if it has come. It must belong to this call,
+    /// and be whole elements of a transfer that has `left` bytes to go.
+    #[inline]
+    pub fn expect(&mut self, peer: usize, left: usize, element: usize) -> Result<Option<usize>, PeerFault> {
+        let Some(Incoming { stamp, len }) = self.on(peer, |link| link.peek())? else {
+            return Ok(None);
+        };
+        if stamp != self.stamp {
+            return Err(PeerFault::Stamp(peer, stamp));
+        }
+        if len > left || (len == 0 && left > 0) || len & (element - 1) != 0 {
+            return Err(PeerFault::Link(peer, LinkError::Protocol("a message of the wrong length")));
+        }
+        Ok(Some(len))
+    }
+}
