@@ -1,3 +1,58 @@
-//! Automation for this repository.
+//! The project's automation, run as `cargo xtask`.
 
-fn main() {}
+mod build;
+mod cuda_options;
+mod folders;
+mod interrupt;
+mod lint;
+mod machine;
+mod probe;
+mod process;
+mod setup;
+mod softroce;
+mod table;
+mod test;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Finds the SDKs, builds with them and runs the tests.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Show which SDKs are installed, and where the others were looked for
+    Probe(probe::Args),
+    /// Build in release, with every feature that can run here
+    Build(build::Args),
+    /// Install the optional SDKs and test tools on Debian or Ubuntu
+    Setup(setup::Args),
+    /// Check formatting, clippy's lints and the documentation
+    Lint,
+    /// Run every test that this machine can
+    Test(test::Args),
+    /// Run a command in emulated hosts that have a real verbs device
+    Softroce(softroce::Args),
+}
+
+fn main() -> ExitCode {
+    let task = match Task::try_parse() {
+        Ok(task) => task,
+        Err(usage) => {
+            let _ = usage.print();
+            return ExitCode::from(u8::from(usage.use_stderr()));
+        }
+    };
+    let result = match task {
+        Task::Probe(args) => probe::run(&args),
+        Task::Build(args) => build::run(&args).map(|()| ExitCode::SUCCESS),
+        Task::Setup(args) => setup::run(&args).map(|()| ExitCode::SUCCESS),
+        Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
+        Task::Test(args) => test::run(&args),
+        Task::Softroce(args) => softroce::run(&args),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(if interrupt::check().is_err() { 130 } else { 1 })
+    })
+}

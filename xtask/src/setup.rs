@@ -1,0 +1,193 @@
+//! `cargo xtask setup`.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use ibcomm_probe::Environment;
+
+use crate::softroce::Image;
+use crate::{folders, lint, process};
+
+/// Debian packages, by what they are for.
+const PACKAGES: &[(&str, &str)] = &[
+    ("build scripts", "g++ make cmake pkg-config python3 libclang-dev"),
+    ("verbs", "libibverbs-dev ibverbs-providers ibverbs-utils libnl-3-dev libnl-route-3-dev"),
+    ("MPI", "openmpi-bin libopenmpi-dev"),
+    ("OpenCL on the CPU", "ocl-icd-libopencl1 pocl-opencl-icd"),
+    ("network namespaces", "iproute2"),
+    ("Soft-RoCE guests", "qemu-system-x86 busybox-static cpio kmod xz-utils zstd"),
+    ("a one-node Slurm", "slurmctld slurmd slurm-client munge"),
+];
+
+/// CUDA's compiler, headers and link stub, without the large libraries.
+const CUDA_PACKAGES: &str = "cuda-version=13.0 cuda-nvcc-tools cuda-nvvm-tools cuda-driver-dev cuda-cudart-dev cuda-nvtx-dev";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Don't ask first
+    #[arg(long, short)]
+    yes: bool,
+}
+
+struct Step {
+    purpose: String,
+    action: Action,
+}
+
+enum Action {
+    Run(Command),
+    BuildGuestImage,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let env = Environment::current();
+    ensure!(
+        env.program("apt-get").is_some(),
+        "setup needs Debian or Ubuntu; elsewhere, `cargo xtask probe` says what to install"
+    );
+    let (steps, left_out) = plan(&env)?;
+    for reason in &left_out {
+        println!("Left out: {reason}");
+    }
+    if steps.is_empty() {
+        println!("Nothing to install.");
+        return Ok(());
+    }
+    println!("Setup will:");
+    for step in &steps {
+        println!("- {}", step.purpose);
+        if let Action::Run(command) = &step.action {
+            println!("    {}", process::shell_line(command));
+        }
+    }
+    ensure!(args.yes || confirmed()?, "nothing was installed; `--yes` skips the question");
+    for step in steps {
+        match step.action {
+            Action::Run(mut command) => process::run(&mut command)?,
+            Action::BuildGuestImage => drop(Image::get()?),
+        }
+    }
+    Ok(())
+}
+
+/// The steps that are still needed, and what can't be installed here.
+fn plan(env: &Environment) -> Result<(Vec<Step>, Vec<String>)> {
+    let (mut steps, mut left_out) = (Vec::new(), Vec::new());
+    let mut run =
+        |purpose: String, command| steps.push(Step { purpose, action: Action::Run(command) });
+
+    let (purposes, packages) = missing_packages(&package_states()?);
+    let needs_image = cfg!(target_arch = "x86_64") && Image::cached()?.is_none();
+    if !packages.is_empty() || (needs_image && Image::kernel_packages().is_err()) {
+        let mut update = as_root("apt-get");
+        update.args(["update", "--quiet"]);
+        run("refresh the package lists".into(), update);
+    }
+    if !packages.is_empty() {
+        let mut install = as_root("sh");
+        install.arg(folders::workspace().join("xtask/scripts/install-packages")).args(packages);
+        run(format!("install packages, starting no daemon, for {}", purposes.join(", ")), install);
+    }
+
+    let mut from_conda_forge = Vec::new();
+    if let Err(error) = ibcomm_probe::cuda(env) {
+        let prefix = cuda_prefix()?;
+        if error.bad_override.is_some() || prefix.join("bin/nvcc").exists() {
+            left_out.push(format!("CUDA: {}; see `cargo xtask probe`", error.summary()));
+        } else {
+            let platform = if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" };
+            let packages = format!("{CUDA_PACKAGES} cuda-nvcc-dev_linux-{platform}");
+            from_conda_forge.push(("CUDA's compiler (about 325 MB)", prefix, packages));
+        }
+    }
+    if lint::ruff(env).is_none() && !lint::python_files()?.is_empty() {
+        from_conda_forge.push(("ruff", folders::tool("ruff")?, "ruff".to_owned()));
+    }
+    for (name, prefix, packages) in from_conda_forge {
+        if env.program("micromamba").is_none() {
+            left_out.push(format!("{name}: it comes through micromamba, which is not on PATH"));
+            continue;
+        }
+        let mut create = Command::new("micromamba");
+        create.args([
+            "create",
+            "--yes",
+            "--quiet",
+            "--override-channels",
+            "-c",
+            "conda-forge",
+            "-p",
+        ]);
+        create.arg(prefix).args(packages.split(' '));
+        run(format!("install {name} from conda-forge"), create);
+    }
+
+    if needs_image {
+        let cache = folders::cache()?;
+        let purpose = format!("download a kernel, and make the guest image in {}", cache.display());
+        steps.push(Step { purpose, action: Action::BuildGuestImage });
+    }
+    Ok((steps, left_out))
+}
+
+fn package_states() -> Result<String> {
+    let format = "${db:Status-Status} ${Package} ${Provides}\n";
+    process::read(Command::new("dpkg-query").args(["--show", "--showformat", format]))
+}
+
+/// The purposes that lack a package, and those packages.
+fn missing_packages(states: &str) -> (Vec<&'static str>, Vec<&'static str>) {
+    let installed = states.lines().filter_map(|line| line.strip_prefix("installed "));
+    let installed: Vec<_> = installed.flat_map(|line| line.split([' ', ','])).collect();
+    let (mut purposes, mut packages) = (Vec::new(), Vec::new());
+    for &(purpose, names) in PACKAGES {
+        let before = packages.len();
+        packages.extend(names.split(' ').filter(|name| !installed.contains(name)));
+        purposes.extend((packages.len() > before).then_some(purpose));
+    }
+    (purposes, packages)
+}
+
+/// `/opt/cuda` where possible, since plain cargo then needs no variable.
+fn cuda_prefix() -> Result<PathBuf> {
+    let system = Path::new("/opt/cuda");
+    let is_free = !system.exists() || system.join("conda-meta").is_dir();
+    if is_root() && is_free { Ok(system.to_owned()) } else { folders::tool("cuda") }
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+fn as_root(program: &str) -> Command {
+    let mut command = Command::new(if is_root() { program } else { "sudo" });
+    command.args((!is_root()).then_some(program)).stdin(Stdio::null());
+    command
+}
+
+fn confirmed() -> Result<bool> {
+    print!("Go on? [y/N] ");
+    io::stdout().flush()?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).context("reading the answer")?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_missing_is_installed() {
+        let all = PACKAGES.iter().flat_map(|(_, names)| names.split(' '));
+        let states: String = all.map(|name| format!("installed {name} \n")).collect();
+        assert_eq!(missing_packages(&states), (vec![], vec![]));
+
+        let states = states
+            .replace("installed munge", "config-files munge")
+            .replace("installed pkg-config ", "installed pkgconf pkg-config (= 1.8), other");
+        assert_eq!(missing_packages(&states), (vec!["a one-node Slurm"], vec!["munge"]));
+    }
+}

@@ -1,0 +1,189 @@
+//! `cargo xtask test`.
+
+mod programs;
+mod report;
+mod require;
+mod suites;
+mod tally;
+
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use clap::builder::PossibleValuesParser;
+use ibcomm_probe::Environment;
+
+use crate::machine::{self, Feature, Machine};
+use crate::softroce::Guests;
+use crate::{folders, interrupt, process};
+use programs::{Selection, TestProgram};
+use report::Report;
+use require::Required;
+use suites::{Kind, Place, SUITES, SdkSuite};
+use tally::{Counts, TEST_FLAGS, Tally};
+
+const GUEST_TIMEOUT: Duration = Duration::from_secs(15 * 60);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Fail where these would be skipped: all, or a list of verbs, mpi, opencl, cuda, nvtx and
+    /// network. `all` excuses a missing GPU; `cuda` does not [default: $IBCOMM_TEST_REQUIRE]
+    #[arg(long, value_name = "LIST")]
+    require: Option<Required>,
+    /// The suites to run [default: all of them]
+    #[arg(value_name = "SUITE", ignore_case = true, value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|suite| suite.name)))]
+    suites: Vec<String>,
+}
+
+struct Runner {
+    machine: Machine,
+    required: Required,
+    report: Report,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let env = Environment::current();
+    let from_env = || env.variable(require::VARIABLE).unwrap_or_default().to_string_lossy().parse();
+    let required = args.require.clone().map_or_else(from_env, Ok);
+    let required = required.map_err(|problem| anyhow!("{}: {problem}", require::VARIABLE))?;
+    let mut runner = Runner { machine: Machine::probe(env), required, report: Report::default() };
+
+    let is_chosen = |name: &str| {
+        args.suites.is_empty() || args.suites.iter().any(|chosen| chosen.eq_ignore_ascii_case(name))
+    };
+    let mut available = Vec::new();
+    for suite in SUITES.iter().filter(|suite| is_chosen(suite.name)) {
+        match &suite.kind {
+            Kind::Cargo(selection) => runner.run_cargo(suite.name, selection)?,
+            Kind::Sdk(sdk) => match sdk.available(&runner.machine) {
+                Ok(()) => available.push((suite.name, sdk)),
+                Err(bad) if bad.is_bad_override() => {
+                    runner.report.failed(suite.name, &bad.summary())
+                }
+                Err(obstacle) => runner.skip(suite.name, sdk, &obstacle.summary()),
+            },
+        }
+    }
+    // One build serves every SDK but CUDA, whose programs start only beside a libcuda.so.1.
+    let (cuda, others): (Vec<_>, Vec<_>) =
+        available.into_iter().partition(|(_, suite)| suite.feature == Feature::Cuda);
+    runner.run_together(&others)?;
+    runner.run_together(&cuda)?;
+
+    runner.report.print();
+    Ok(if runner.report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Runner {
+    fn skip(&mut self, name: &str, suite: &SdkSuite, reason: &str) {
+        if self.required.insists_on(suite) {
+            self.report.failed(name, &format!("required, but: {reason}"));
+        } else if suite.place == Place::Gpu {
+            self.report.skipped(name, format!("{reason} (excused unless `--require cuda`)"));
+        } else {
+            self.report.skipped(name, reason.to_owned());
+        }
+    }
+
+    /// Records a suite that broke down, and goes on to the next unless the user interrupted it.
+    fn broke(&mut self, name: &str, error: &anyhow::Error) -> Result<()> {
+        interrupt::check()?;
+        eprintln!("error: {error:#}");
+        self.report.failed(name, error.to_string().lines().next().unwrap_or_default());
+        Ok(())
+    }
+
+    fn run_cargo(&mut self, name: &str, selection: &[&str]) -> Result<()> {
+        let mut cargo = process::cargo(&["test"]);
+        cargo.args(selection);
+        self.run_cargo_command(name, cargo)
+    }
+
+    fn run_cargo_command(&mut self, name: &str, mut cargo: Command) -> Result<()> {
+        println!("\n== {name}");
+        let started = Instant::now();
+        // The tally relies on Cargo's own lines, whatever the user has configured.
+        cargo.args(["--no-fail-fast", "--color=never", "--config=term.quiet=false", "--"]);
+        cargo.args(TEST_FLAGS).env(require::VARIABLE, self.required.for_tests(None, &self.machine));
+        println!("$ {}", process::shell_line(&cargo));
+        let mut tally = Tally::default();
+        let status = process::stream(cargo, |line| tally.show(&line))?;
+        self.report.ran(name, tally.finish(status.success()), started.elapsed(), "");
+        Ok(())
+    }
+
+    /// Builds once for all of `suites`, runs each, and then their documentation's examples.
+    fn run_together(&mut self, suites: &[(&str, &SdkSuite)]) -> Result<()> {
+        if suites.is_empty() {
+            return Ok(());
+        }
+        let selection = Selection::of(suites.iter().map(|(_, suite)| *suite));
+        let features = machine::names(&selection.features);
+        println!("\n== building with {features}");
+        let programs = match selection.build(&self.machine) {
+            Ok(programs) => programs,
+            Err(error) => return suites.iter().try_for_each(|(name, _)| self.broke(name, &error)),
+        };
+        let mut docs = selection.cargo(&self.machine, &["test", "--doc"])?;
+        for &(name, suite) in suites {
+            println!("\n== {name}");
+            let started = Instant::now();
+            let result = library_path(&self.machine, suite).and_then(|library_path| {
+                docs.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
+                self.run_programs(suite, &programs, library_path)
+            });
+            let place = if suite.in_guest(&self.machine) { "in a Soft-RoCE guest" } else { "" };
+            match result {
+                Ok(counts) if counts == Counts::default() => {
+                    self.skip(name, suite, "it has no tests")
+                }
+                Ok(counts) => self.report.ran(name, counts, started.elapsed(), place),
+                Err(error) => self.broke(name, &error)?,
+            }
+        }
+        self.run_cargo_command(&format!("docs ({features})"), docs)
+    }
+
+    fn run_programs(
+        &self,
+        suite: &SdkSuite,
+        programs: &[TestProgram],
+        library_path: Option<OsString>,
+    ) -> Result<Counts> {
+        // One script, so that a guest boots only once.
+        let mut script = String::from("status=0\n");
+        for mut command in programs.iter().filter_map(|program| program.command(suite)) {
+            command.env(require::VARIABLE, self.required.for_tests(Some(suite), &self.machine));
+            command.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
+            let line = process::subshell(&command)?;
+            let announcement = process::quote(format!("     Running {line}"));
+            script += &format!("printf '%s\\n' {announcement}\n{line} || status=1\n");
+        }
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &(script + "exit $status")]);
+
+        let mut tally = Tally::default();
+        let succeeded = if suite.in_guest(&self.machine) {
+            let guests = Guests { hosts: 1, timeout: GUEST_TIMEOUT };
+            guests.run(&shell, |_, line| tally.show(line))? == 0
+        } else {
+            process::stream(shell, |line| tally.show(&line))?.success()
+        };
+        Ok(tally.finish(succeeded))
+    }
+}
+
+/// The loader's path for a suite that needs one of its own. Builds the stand-in for it.
+fn library_path(machine: &Machine, suite: &SdkSuite) -> Result<Option<OsString>> {
+    if suite.place != Place::CudaStandIn {
+        return Ok(None);
+    }
+    let folder = folders::output("cuda-stand-in")?;
+    let mut build =
+        Command::new(folders::workspace().join("crates/ibcomm-cuda/tests/stand-in/build"));
+    build.envs(machine.cuda.iter().map(|cuda| ("CUDA_HOME", cuda.root())));
+    process::run(build.arg(&folder)).context("the stand-in for libcuda.so.1 did not build")?;
+    process::prepended("LD_LIBRARY_PATH", &[folder]).map(Some)
+}
