@@ -93,3 +93,58 @@ impl fmt::Display for Entry {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn allows_and_excludes() {
+        for (filter, name, port, expected) in [
+            (" , ", "eth0", None, true),
+            (" ETH0 , ib1,", "eth0", None, true),
+            ("eth0,ib1", "eth01", None, false),
+            ("eth0:1", "eth0:1", None, true),
+            ("mlx5_0:1,mlx5_2", "mlx5_0", Some(1), true),
+            ("mlx5_0:1,mlx5_2", "mlx5_0", Some(2), false),
+            ("mlx5_0:1,mlx5_2", "mlx5_0", None, true),
+            ("mlx5_0:1,mlx5_2", "mlx5_2", Some(2), true),
+            ("^ docker0,virbr0", "virbr0", None, false),
+            ("^docker0,^virbr0", "virbr0", None, false),
+            ("^docker0", "eth0", None, true),
+            ("^mlx5_0:1", "mlx5_0", Some(1), false),
+            ("^mlx5_0:1", "mlx5_0", Some(2), true),
+            ("^mlx5_0:1", "mlx5_0", None, true),
+        ] {
+            let allowed = filter.parse::<NameFilter>().unwrap().allows(name, port);
+            assert_eq!(allowed, expected, "{filter:?} on {name} {port:?}");
+        }
+    }
+
+    #[test]
+    fn says_what_is_wrong() {
+        for (text, problem) in [
+            ("^", "lacks a name"),
+            ("mlx5_0:x", "port number"),
+            ("mlx5_0:256", "port number"),
+            ("eth0,^ib0", "misplaced ^"),
+            ("eth0 ib0", "commas"),
+        ] {
+            let error = text.parse::<NameFilter>().unwrap_err().to_string();
+            assert!(error.contains(problem), "{text:?}: {error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_text_is_refused_or_prints_as_itself(text in "[a1é:, ^]{0,8}") {
+            if let Ok(filter) = text.parse::<NameFilter>() {
+                prop_assert_eq!(filter.to_string().parse(), Ok(filter));
+            }
+        }
+    }
+}

@@ -114,3 +114,60 @@ fn check_header(message: &[u8]) -> Result<(), HandshakeError> {
         None => Err(HandshakeError::NotIbcomm),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a handshake in which `tamper` sees each message, with its number.
+    fn shake(
+        acceptor: &str,
+        dialer: &str,
+        tamper: impl Fn(usize, &mut [u8]),
+    ) -> Result<(), HandshakeError> {
+        let (acceptor, mut challenge) = Acceptor::new(&Token::new(acceptor)).unwrap();
+        tamper(0, &mut challenge);
+        let (dialer, mut response) = Dialer::respond(&Token::new(dialer), &challenge)?;
+        tamper(1, &mut response);
+        let mut confirmation = acceptor.verify(&response)?;
+        tamper(2, &mut confirmation);
+        dialer.confirm(&confirmation)
+    }
+
+    #[test]
+    fn only_equal_tokens_pass() {
+        assert_eq!(shake("a", "a", |_, _| {}), Ok(()));
+        assert_eq!(shake("a", "b", |_, _| {}), Err(HandshakeError::WrongToken));
+    }
+
+    #[test]
+    fn every_byte_of_every_message_counts() {
+        for (message, len) in
+            [CHALLENGE_LEN, RESPONSE_LEN, CONFIRMATION_LEN].into_iter().enumerate()
+        {
+            for byte in 0..len {
+                let error = shake("a", "a", |at, bytes| {
+                    if at == message {
+                        bytes[byte] ^= 2;
+                    }
+                });
+                let expected = match (message, byte) {
+                    (0 | 1, 0..6) => HandshakeError::NotIbcomm,
+                    (0 | 1, 6) => HandshakeError::Version(VERSION ^ 2),
+                    (0 | 1, 7) => HandshakeError::Version(VERSION ^ 0x200),
+                    _ => HandshakeError::WrongToken,
+                };
+                assert_eq!(error, Err(expected));
+            }
+        }
+    }
+
+    #[test]
+    fn a_proof_can_be_neither_replayed_nor_reflected() {
+        let token = Token::random().unwrap();
+        let (_, challenge) = Acceptor::new(&token).unwrap();
+        let (dialer, response) = Dialer::respond(&token, &challenge).unwrap();
+        assert!(Acceptor::new(&token).unwrap().0.verify(&response).is_err());
+        assert!(dialer.confirm(response.last_chunk().unwrap()).is_err());
+    }
+}

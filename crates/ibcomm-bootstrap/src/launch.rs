@@ -2,6 +2,8 @@
 
 mod detect;
 mod hydra;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 

@@ -45,3 +45,9 @@ pub mod internal {
     pub use crate::host::{HostId, host_name};
     pub use crate::interface::{Interface, choose_address, interfaces};
 }
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

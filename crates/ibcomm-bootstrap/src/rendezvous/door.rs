@@ -72,8 +72,11 @@ impl Door {
                 Err(cause) => tracing::debug!(%cause, "dropped a connection to the rendezvous"),
             }
         }
-        for (listener, _) in listeners_ready.iter().enumerate().filter(|(_, ready)| **ready) {
-            self.accept(listener)?;
+        // Arrivals that are turned away free their descriptors, so they are dealt with first.
+        if arrivals.is_empty() {
+            for (listener, _) in listeners_ready.iter().enumerate().filter(|(_, ready)| **ready) {
+                self.accept(listener)?;
+            }
         }
         Ok(())
     }

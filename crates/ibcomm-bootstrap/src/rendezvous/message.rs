@@ -90,3 +90,49 @@ impl From<Failure> for BootstrapError {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn message() -> impl Strategy<Value = Message> {
+        prop_oneof![
+            any::<(usize, usize)>().prop_map(|(rank, size)| Message::Hello { rank, size }),
+            vec(any::<u8>(), 0..300).prop_map(Message::Record),
+            any::<Option<IpAddr>>().prop_map(|root_address| Message::Gathered { root_address }),
+            ".*".prop_map(|text| Message::Failed(Failure::Peer(text))),
+        ]
+    }
+
+    #[test]
+    fn a_length_is_judged_before_its_bytes_arrive() {
+        assert!(Message::decode(&(MAX_FRAME_LEN as u32 + 1).to_le_bytes()).is_err());
+        // A short frame whose record claims 4 GiB.
+        assert!(Message::decode(&[6, 0, 0, 0, 2, 0xff, 0xff, 0xff, 0xff, 0x0f]).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_message_is_decoded_once_it_is_whole(message in message(), next in vec(any::<u8>(), 0..9)) {
+            let frame = message.encode();
+            for cut in 0..frame.len() {
+                prop_assert_eq!(Message::decode(&frame[..cut]).unwrap(), None);
+            }
+            let decoded = Message::decode(&[&frame, &next[..]].concat()).unwrap();
+            prop_assert_eq!(decoded, Some((message, frame.len())));
+        }
+
+        #[test]
+        fn garbage_is_refused_or_used_up(kind in 0..8_u8, body in vec(any::<u8>(), 0..20)) {
+            let frame = [&(body.len() as u32 + 1).to_le_bytes()[..], &[kind], &body].concat();
+            if let Ok(decoded) = Message::decode(&frame) {
+                prop_assert_eq!(decoded.map(|(_, len)| len), Some(frame.len()));
+            }
+        }
+    }
+}

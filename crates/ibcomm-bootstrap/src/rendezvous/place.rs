@@ -130,3 +130,18 @@ fn hides_real_address(host: &str, addresses: &[SocketAddr]) -> bool {
         || host.to_ascii_lowercase().contains("localhost");
     !means_loopback && addresses.iter().all(|address| address.ip().is_loopback())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_real_name_for_loopback_widens_the_listener() {
+        let hides = |host, address: &str| hides_real_address(host, &[address.parse().unwrap()]);
+        assert!(hides("node1", "127.0.1.1:7"));
+        assert!(!hides("node1", "10.0.0.1:7"));
+        assert!(!hides("LocalHost", "127.0.0.1:7"));
+        assert!(!hides("127.0.1.1", "127.0.1.1:7"));
+        assert!(!hides("::1", "[::1]:7"));
+    }
+}
