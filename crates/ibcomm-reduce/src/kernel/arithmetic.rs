@@ -105,6 +105,16 @@ pub(super) trait Combine<A> {
     fn combine(left: A, right: A) -> A;
 }
 
+/// Starts a fold with its first source.
+pub(super) struct Replace;
+
+impl<A> Combine<A> for Replace {
+    #[inline(always)]
+    fn combine(_: A, right: A) -> A {
+        right
+    }
+}
+
 macro_rules! operations {
     ($($name:ident: $method:ident where $bound:path;)*) => {$(
         pub(super) struct $name;

@@ -4,10 +4,14 @@
 //! that it is given, and needs a CPU that has its vector type.
 
 use super::Source;
-use super::arithmetic::{Accumulator, Combine};
+use super::arithmetic::{Accumulator, Combine, Replace};
 use super::format::Format;
 use super::vector::{self, Block, Portable, Vector, map_lanes, zip_lanes};
 use crate::InstructionSet;
+
+/// Blocks in one turn of the main loop. It takes half of AVX2's registers, and makes the loop's
+/// branches on the kinds of source and output cheap enough to need no instance for each.
+const UNROLL: usize = 4;
 
 /// What is done with the accumulators.
 #[derive(Clone, Copy)]
@@ -100,7 +104,24 @@ unsafe fn scalars<F: Format, C: Combine<F::Wide>>(
     from: usize,
     to: usize,
 ) {
-    let Some((first, rest)) = sources.split_first() else { return };
+    // SAFETY: the module's contract.
+    unsafe {
+        match *sources {
+            [] => {}
+            [first, second] => fold_scalars::<F, C>(first, &[second], *target, from, to),
+            [first, ref rest @ ..] => fold_scalars::<F, C>(first, rest, *target, from, to),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn fold_scalars<F: Format, C: Combine<F::Wide>>(
+    first: Source,
+    rest: &[Source],
+    target: Target,
+    from: usize,
+    to: usize,
+) {
     for index in from..to {
         // SAFETY: the module's contract.
         let load = |source: &Source| unsafe {
@@ -110,7 +131,7 @@ unsafe fn scalars<F: Format, C: Combine<F::Wide>>(
                 element::<F::Wide>(source.start, index).read_unaligned()
             }
         };
-        let total = rest.iter().fold(load(first), |total, source| C::combine(total, load(source)));
+        let total = rest.iter().fold(load(&first), |total, source| C::combine(total, load(source)));
         let total = target.divisor.map_or(total, |ranks| total.divided_by(ranks)).canonical();
         // SAFETY: the module's contract.
         unsafe {
@@ -154,91 +175,125 @@ unsafe fn blocks<V: Vector, F: Format, C: Combine<F::Wide>>(
     from: usize,
     to: usize,
 ) {
+    let Some((&first, rest)) = sources.split_first() else { return };
     // SAFETY: the module's contract.
     unsafe {
-        match *sources {
-            [] => {}
-            // The usual case gets a copy of the loop that keeps both addresses in registers.
-            [first, second] => fold_blocks::<V, F, C>(first, &[second], *target, from, to),
-            [first, ref rest @ ..] => fold_blocks::<V, F, C>(first, rest, *target, from, to),
-        }
+        let from =
+            if F::CAN_SHUFFLE && target.narrow && sources.iter().all(|source| !source.partial) {
+                fold_unrolled::<V, F::Shuffled, C>(first, rest, *target, from, to)
+            } else {
+                fold_unrolled::<V, F, C>(first, rest, *target, from, to)
+            };
+        fold_blocks::<V, F, C, 1>(first, rest, *target, from, to);
     }
 }
 
 #[inline(always)]
-unsafe fn fold_blocks<V: Vector, F: Format, C: Combine<F::Wide>>(
+unsafe fn fold_unrolled<V: Vector, F: Format, C: Combine<F::Wide>>(
     first: Source,
     rest: &[Source],
     target: Target,
     from: usize,
     to: usize,
-) {
-    let mut index = from;
-    while index < to {
-        // SAFETY: the module's contract. A block is read from every source before it is written.
-        unsafe {
-            let [mut low, mut high] = load::<V, F>(first, index);
-            for source in rest {
-                let next = load::<V, F>(*source, index);
-                [low, high] =
-                    [zip_lanes(low, next[0], C::combine), zip_lanes(high, next[1], C::combine)];
-            }
-            store::<V, F>(
-                [finish::<V, F::Wide>(low, target), finish::<V, F::Wide>(high, target)],
-                target,
-                index,
-            );
-        }
-        index = index.wrapping_add(const { step::<V, F>() });
-    }
-}
-
-#[inline(always)]
-unsafe fn load<V: Vector, F: Format>(source: Source, index: usize) -> Block<V> {
+) -> usize {
     // SAFETY: the module's contract.
     unsafe {
-        if F::IS_NARROW && !source.partial {
-            F::widen_block(element::<F::Stored>(source.start, index).cast::<V>().read_unaligned())
-        } else {
-            let from = element::<F::Wide>(source.start, index).cast::<V>();
-            [from.read_unaligned(), from.wrapping_add(1).read_unaligned()]
+        match *rest {
+            // The usual case gets a copy of the loop that keeps both addresses in registers.
+            [second] => fold_blocks::<V, F, C, UNROLL>(first, &[second], target, from, to),
+            _ => fold_blocks::<V, F, C, UNROLL>(first, rest, target, from, to),
         }
     }
 }
 
+/// Folds `N` blocks at a time while that many are left, and returns the index at which it stopped.
 #[inline(always)]
-fn finish<V: Vector, A: Accumulator>(totals: V, target: Target) -> V {
-    if !A::IS_FLOAT {
-        return totals;
+unsafe fn fold_blocks<V: Vector, F: Format, C: Combine<F::Wide>, const N: usize>(
+    first: Source,
+    rest: &[Source],
+    target: Target,
+    from: usize,
+    to: usize,
+) -> usize {
+    let stride = const { N * step::<V, F>() };
+    let end = to - (to - from) % stride;
+    let mut index = from;
+    while index < end {
+        // SAFETY: the module's contract. Blocks are read from every source before they are written.
+        unsafe {
+            let mut totals = [[std::mem::zeroed::<V>(); 2]; N];
+            absorb::<V, F, Replace, N>(&mut totals, first, index);
+            for source in rest {
+                absorb::<V, F, C, N>(&mut totals, *source, index);
+            }
+            if let (true, Some(ranks)) = (F::Wide::IS_FLOAT, target.divisor) {
+                for total in totals.as_flattened_mut() {
+                    *total = map_lanes(*total, |total: F::Wide| total.divided_by(ranks));
+                }
+            }
+            if target.streaming {
+                store::<V, F, N, true>(&totals, target, index);
+            } else {
+                store::<V, F, N, false>(&totals, target, index);
+            }
+        }
+        index = index.wrapping_add(stride);
     }
-    let totals = match target.divisor {
-        Some(ranks) => map_lanes(totals, |total: A| total.divided_by(ranks)),
-        None => totals,
-    };
-    map_lanes(totals, A::canonical)
+    end
 }
 
+/// Combines the source's next blocks into `totals`.
 #[inline(always)]
-unsafe fn store<V: Vector, F: Format>(block: Block<V>, target: Target, index: usize) {
-    // SAFETY: the module's contract. Whole vectors keep the alignment that streaming began with.
-    unsafe {
-        if F::IS_NARROW && target.narrow {
-            write(
-                [F::narrow_block(block)],
-                element::<F::Stored>(target.start, index).cast(),
-                target.streaming,
+unsafe fn absorb<V: Vector, F: Format, C: Combine<F::Wide>, const N: usize>(
+    totals: &mut [Block<V>; N],
+    source: Source,
+    index: usize,
+) {
+    if F::IS_NARROW && !source.partial {
+        let from = element::<F::Stored>(source.start, index).cast::<V>();
+        for (block, total) in totals.iter_mut().enumerate() {
+            // SAFETY: the module's contract.
+            let [low, high] = unsafe { F::widen_block(from.wrapping_add(block).read_unaligned()) };
+            *total = [zip_lanes(total[0], low, C::combine), zip_lanes(total[1], high, C::combine)];
+        }
+    } else {
+        let from = element::<F::Wide>(source.start, index).cast::<V>();
+        for (vector, total) in totals.as_flattened_mut().iter_mut().enumerate() {
+            // SAFETY: the module's contract.
+            *total = zip_lanes(
+                *total,
+                unsafe { from.wrapping_add(vector).read_unaligned() },
+                C::combine,
             );
-        } else {
-            write(block, element::<F::Wide>(target.start, index).cast(), target.streaming);
         }
     }
 }
 
 #[inline(always)]
-unsafe fn write<V: Vector, const N: usize>(vectors: [V; N], to: *mut V, streaming: bool) {
-    for (index, vector) in vectors.iter().enumerate() {
-        let to = to.wrapping_add(index);
-        // SAFETY: the module's contract.
-        unsafe { if streaming { vector.stream(to) } else { to.write_unaligned(*vector) } }
+unsafe fn store<V: Vector, F: Format, const N: usize, const STREAMING: bool>(
+    totals: &[Block<V>; N],
+    target: Target,
+    index: usize,
+) {
+    if F::IS_NARROW && target.narrow {
+        let to = element::<F::Stored>(target.start, index).cast::<V>();
+        for (block, &total) in totals.iter().enumerate() {
+            // SAFETY: the module's contract.
+            unsafe { write::<V, STREAMING>(F::narrow_block(total), to.wrapping_add(block)) };
+        }
+    } else {
+        let to = element::<F::Wide>(target.start, index).cast::<V>();
+        for (vector, &total) in totals.as_flattened().iter().enumerate() {
+            // SAFETY: the module's contract.
+            unsafe {
+                write::<V, STREAMING>(map_lanes(total, F::Wide::canonical), to.wrapping_add(vector))
+            };
+        }
     }
+}
+
+#[inline(always)]
+unsafe fn write<V: Vector, const STREAMING: bool>(vector: V, to: *mut V) {
+    // SAFETY: the module's contract. Whole vectors keep the alignment that streaming began with.
+    unsafe { if STREAMING { vector.stream(to) } else { to.write_unaligned(vector) } }
 }

@@ -48,10 +48,10 @@ fn any_fold_equals_the_reference() {
 }
 
 #[test]
-fn every_length_up_to_two_blocks() {
+fn every_length_past_one_turn_of_the_widest_loop() {
     let forms = forms();
     for (data_type, op) in pairs().filter(|(_, op)| *op == Op::Sum) {
-        for count in 0..=257 / data_type.partial_size() + 1 {
+        for count in 0..=700 / data_type.partial_size() + 1 {
             Case::plain(data_type, op, 2).check_samples(&forms, count, count as u64);
         }
     }
@@ -102,6 +102,22 @@ fn every_16_bit_float_widens_exactly() {
     for data_type in [DataType::F16, DataType::Bf16] {
         Case { finish: None, ..Case::plain(data_type, Op::Sum, 1) }
             .check(&forms, &[cast_slice(&every).to_vec()]);
+    }
+}
+
+#[test]
+fn every_16_bit_float_meets_others_near_and_far() {
+    let forms = forms();
+    let every: Vec<u16> = (0..=u16::MAX).collect();
+    for data_type in [DataType::F16, DataType::Bf16] {
+        Case::plain(data_type, Op::Sum, 1).check(&forms, &[cast_slice(&every).to_vec()]);
+        for (op, distance) in
+            [(Op::Sum, 1), (Op::Sum, 0x8181), (Op::Prod, 0x1235), (Op::Max, 0x8000)]
+        {
+            let others: Vec<_> = every.iter().map(|bits| bits.wrapping_add(distance)).collect();
+            Case::plain(data_type, op, 2)
+                .check(&forms, &[&every, &others].map(|bits| cast_slice(bits).to_vec()));
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::harness::{Case, MODES, forms};
 /// Folds one value from each rank, in enough lanes to reach every loop, in every mode.
 #[track_caller]
 fn check<T: Element>(op: Op, ranks: &[T], expected: T) {
-    const LANES: usize = 128 + 32 + 1;
+    const LANES: usize = 512 + 128 + 32 + 1;
     let inputs: Vec<_> = ranks.iter().map(|value| bytes_of(value).repeat(LANES)).collect();
     let forms = forms();
     for mode in MODES {
