@@ -1,1 +1,64 @@
 //! Fast collective communication over verbs, shared memory and TCP, on host and GPU memory.
+//!
+//! Every rank of a job makes a [`Communicator`], and then the same collective calls in the same
+//! order. Start the job with `ibcomm run`, `mpirun`, `srun` or `torchrun`; a program that is
+//! started on its own is a world of one.
+//!
+//! ```
+//! use ibcomm::{Communicator, Op};
+//!
+//! let mut comm = Communicator::from_env()?;
+//!
+//! let mut total = [0.0];
+//! comm.allreduce(&[2.5_f32], &mut total, Op::Sum)?;
+//! assert_eq!(total, [2.5 * comm.size() as f32]);
+//!
+//! // Peers and network adapters read a `Buffer` without a copy.
+//! let mut gradients = comm.alloc::<f32>(1 << 20)?;
+//! comm.allreduce_in_place(&mut gradients, Op::Avg)?;
+//!
+//! comm.close()?;
+//! # Ok::<(), ibcomm::Error>(())
+//! ```
+//!
+//! Every rank gets the same bits. Ranks that disagree about a call, and ranks that die, give an
+//! [`Error`] that names them, never a hang or a wrong result.
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `verbs` | InfiniBand and RoCE links |
+//! | `cuda`, `opencl` | device memory for [`Communicator::on`], in the modules of those names |
+//! | `nvtx` | a named range for each call and its phases, in the `ibcomm` domain |
+
+mod builder;
+mod call;
+mod communicator;
+mod control;
+mod engine;
+mod error;
+mod on_device;
+mod settings;
+mod startup;
+mod stats;
+
+pub use builder::Builder;
+pub use communicator::Communicator;
+pub use error::{Error, ErrorKind, Result};
+pub use ibcomm_bootstrap::{Bootstrap, BootstrapError, Launch, Rendezvous, Token, WaitHook};
+pub use ibcomm_collectives::Algorithm;
+#[cfg(feature = "cuda")]
+pub use ibcomm_cuda as cuda;
+#[cfg(feature = "opencl")]
+pub use ibcomm_opencl as opencl;
+pub use ibcomm_pool::Buffer;
+pub use ibcomm_reduce::{DataType, Element, Op, bf16, f16};
+pub use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, DeviceStream};
+pub use ibcomm_transport::LinkKind;
+pub use on_device::OnDevice;
+pub use stats::Stats;
+
+/// What sibling crates need. Not part of the stable interface.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::settings::{parse_duration, parse_size};
+}

@@ -178,9 +178,10 @@ fn switch(text: &str) -> Result<bool, String> {
     }
 }
 
+/// ptxas raises a lower count itself, with a warning.
 fn registers(text: &str) -> Result<u8, String> {
-    let count = text.parse().ok().filter(|count| *count >= 16);
-    count.ok_or_else(|| format!("`{text}` is not a number from 16 to 255"))
+    let count = text.parse().ok().filter(|count| *count >= 24);
+    count.ok_or_else(|| format!("`{text}` is not a number from 24 to 255"))
 }
 
 fn words(text: &str) -> Result<Vec<String>, String> {

@@ -12,6 +12,8 @@ use crate::InstructionSet;
 /// Blocks in one turn of the main loop. It takes half of AVX2's registers, and makes the loop's
 /// branches on the kinds of source and output cheap enough to need no instance for each.
 const UNROLL: usize = 4;
+/// On x86-64 the portable form only does the edges of ranges, on all but the oldest CPUs.
+const PORTABLE_UNROLL: usize = if cfg!(target_arch = "x86_64") { 1 } else { UNROLL };
 
 /// What is done with the accumulators.
 #[derive(Clone, Copy)]
@@ -67,7 +69,10 @@ impl Loops {
         &const {
             Loops {
                 scalar: Loop { run: scalars::<F, C>, step: 1 },
-                portable: Loop { run: blocks::<Portable, F, C>, step: step::<Portable, F>() },
+                portable: Loop {
+                    run: blocks::<Portable, F, C, PORTABLE_UNROLL>,
+                    step: step::<Portable, F>(),
+                },
                 #[cfg(target_arch = "x86_64")]
                 avx2: Loop { run: blocks_avx2::<F, C>, step: step::<vector::Avx2, F>() },
                 #[cfg(target_arch = "x86_64")]
@@ -153,7 +158,7 @@ unsafe fn blocks_avx2<F: Format, C: Combine<F::Wide>>(
     to: usize,
 ) {
     // SAFETY: the module's contract.
-    unsafe { blocks::<vector::Avx2, F, C>(sources, target, from, to) }
+    unsafe { blocks::<vector::Avx2, F, C, UNROLL>(sources, target, from, to) }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -165,11 +170,11 @@ unsafe fn blocks_avx512<F: Format, C: Combine<F::Wide>>(
     to: usize,
 ) {
     // SAFETY: the module's contract.
-    unsafe { blocks::<vector::Avx512, F, C>(sources, target, from, to) }
+    unsafe { blocks::<vector::Avx512, F, C, UNROLL>(sources, target, from, to) }
 }
 
 #[inline(always)]
-unsafe fn blocks<V: Vector, F: Format, C: Combine<F::Wide>>(
+unsafe fn blocks<V: Vector, F: Format, C: Combine<F::Wide>, const N: usize>(
     sources: &[Source],
     target: &Target,
     from: usize,
@@ -180,16 +185,16 @@ unsafe fn blocks<V: Vector, F: Format, C: Combine<F::Wide>>(
     unsafe {
         let from =
             if F::CAN_SHUFFLE && target.narrow && sources.iter().all(|source| !source.partial) {
-                fold_unrolled::<V, F::Shuffled, C>(first, rest, *target, from, to)
+                fold_unrolled::<V, F::Shuffled, C, N>(first, rest, *target, from, to)
             } else {
-                fold_unrolled::<V, F, C>(first, rest, *target, from, to)
+                fold_unrolled::<V, F, C, N>(first, rest, *target, from, to)
             };
         fold_blocks::<V, F, C, 1>(first, rest, *target, from, to);
     }
 }
 
 #[inline(always)]
-unsafe fn fold_unrolled<V: Vector, F: Format, C: Combine<F::Wide>>(
+unsafe fn fold_unrolled<V: Vector, F: Format, C: Combine<F::Wide>, const N: usize>(
     first: Source,
     rest: &[Source],
     target: Target,
@@ -200,8 +205,8 @@ unsafe fn fold_unrolled<V: Vector, F: Format, C: Combine<F::Wide>>(
     unsafe {
         match *rest {
             // The usual case gets a copy of the loop that keeps both addresses in registers.
-            [second] => fold_blocks::<V, F, C, UNROLL>(first, &[second], target, from, to),
-            _ => fold_blocks::<V, F, C, UNROLL>(first, rest, target, from, to),
+            [second] => fold_blocks::<V, F, C, N>(first, &[second], target, from, to),
+            _ => fold_blocks::<V, F, C, N>(first, rest, target, from, to),
         }
     }
 }

@@ -1,0 +1,142 @@
+//! A GPU, a stream and memory, for programs with no CUDA code of their own.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cust::stream::{Stream, StreamFlags};
+use ibcomm_staging::internal::{Device, DevicePtr, RawMemory};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
+
+use crate::Cuda;
+use crate::context::gpu_count;
+use crate::driver::{Failure, call, failed, sys};
+use crate::gpu::Gpu;
+use crate::memory::{OwnedMemory, device_ptr};
+
+/// One GPU and a stream on it. Its methods work on any thread, and need no current context.
+#[derive(Debug)]
+pub struct Session {
+    // Dropped before the context that it lives in.
+    stream: Stream,
+    gpu: Arc<Gpu>,
+}
+
+impl Session {
+    /// Opens GPU number `index`, modulo the number of GPUs, so that a local rank will do.
+    pub fn open(index: usize) -> Result<Self, DeviceError> {
+        let gpu = Gpu::open(index % gpu_count()?)?;
+        let stream = {
+            let _entered = gpu.context.enter()?;
+            Stream::new(StreamFlags::DEFAULT, None).map_err(failed("cuStreamCreate"))?
+        };
+        Ok(Self { stream, gpu })
+    }
+
+    /// The stream to pass to a collective.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// The GPU's name, such as `cuda:0 (NVIDIA H100)`.
+    pub fn name(&self) -> &str {
+        self.gpu.name()
+    }
+
+    /// Allocates `len` elements, all zero.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Memory<T>, DeviceError> {
+        let mut memory = Memory { owned: None, len, element: PhantomData };
+        let bytes = len.saturating_mul(size_of::<T>());
+        if bytes > 0 {
+            let address = memory.owned.insert(OwnedMemory::new(&self.gpu.context, bytes)?).address;
+            // SAFETY: the range is the new allocation, which outlives `run`.
+            self.run(|stream| unsafe { call!(cuMemsetD8Async(address, 0, bytes, stream)) })?;
+        }
+        Ok(memory)
+    }
+
+    /// Copies `from` to device memory of the same length, and waits until it is there.
+    pub fn upload<T: Pod>(
+        &self,
+        to: &mut impl DeviceMemoryMut<Cuda, Element = T>,
+        from: &[T],
+    ) -> Result<(), DeviceError> {
+        let Some(to) = self.locate(to, from)? else { return Ok(()) };
+        let (from, bytes) = (from.as_ptr().cast(), size_of_val(from));
+        // SAFETY: both ranges are that long, and stay borrowed until `run` has waited.
+        self.run(|stream| unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream)) })
+    }
+
+    /// Copies device memory to a slice of the same length, after the work on the session's stream.
+    pub fn download<T: Pod>(
+        &self,
+        from: &impl DeviceMemory<Cuda, Element = T>,
+        to: &mut [T],
+    ) -> Result<(), DeviceError> {
+        let Some(from) = self.locate(from, to)? else { return Ok(()) };
+        let (bytes, to) = (size_of_val(to), to.as_mut_ptr().cast());
+        // SAFETY: both ranges are that long, and stay borrowed until `run` has waited.
+        self.run(|stream| unsafe { call!(cuMemcpyDtoHAsync_v2(to, from, bytes, stream)) })
+    }
+
+    /// The address of device memory that can be copied to or from `host`, unless both are empty.
+    fn locate<T>(
+        &self,
+        memory: &impl RawMemory<Cuda>,
+        host: &[T],
+    ) -> Result<Option<u64>, DeviceError> {
+        let (start, bytes) = memory.range()?;
+        if bytes != size_of_val(host) {
+            let (there, here) = (bytes / size_of::<T>(), host.len());
+            let why = format!("the device memory has {there} elements, and the slice {here}");
+            return Err(DeviceError::InvalidArgument(why));
+        }
+        (bytes > 0).then(|| self.gpu.check_memory(start, bytes).map(|()| start.offset)).transpose()
+    }
+
+    /// Queues work on the stream, and waits for it.
+    fn run(
+        &self,
+        work: impl FnOnce(sys::CUstream) -> Result<(), Failure>,
+    ) -> Result<(), DeviceError> {
+        let _entered = self.gpu.context.enter()?;
+        let stream = self.stream.as_inner().cast();
+        work(stream)?;
+        // SAFETY: the stream lives as long as `self`.
+        Ok(unsafe { call!(cuStreamSynchronize(stream)) }?)
+    }
+}
+
+/// Device memory from [`Session::alloc`], which is freed when dropped. It may outlive the session.
+#[derive(Debug)]
+pub struct Memory<T> {
+    owned: Option<OwnedMemory>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T> Memory<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+impl<T: Pod> DeviceMemory<Cuda> for Memory<T> {
+    type Element = T;
+}
+
+impl<T: Pod> DeviceMemoryMut<Cuda> for Memory<T> {}
+
+// SAFETY: it owns the range.
+unsafe impl<T: Pod> RawMemory<Cuda> for Memory<T> {
+    fn range(&self) -> Result<(DevicePtr, usize), DeviceError> {
+        let (address, bytes) = self.owned.as_ref().map_or((0, 0), |it| (it.address, it.len));
+        Ok((device_ptr(address), bytes))
+    }
+}

@@ -1,0 +1,97 @@
+//! The library's streams on one device, and how far each has got.
+
+use crate::DeviceError;
+use crate::device::{Device, Mark, Queue, StreamHandle};
+
+/// A point on one of the queues. The default one has always been reached.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Point {
+    queue: usize,
+    pub(crate) mark: Mark,
+}
+
+struct Tracked {
+    queue: Box<dyn Queue>,
+    marked: Mark,
+    reached: Mark,
+    /// Whether it has been put behind the caller's stream in this call.
+    is_ordered: bool,
+}
+
+/// The first queue copies chunks out. The others take turns to bring chunks in and reduce them.
+pub(crate) struct Queues {
+    queues: Vec<Tracked>,
+    caller: StreamHandle,
+}
+
+impl Queues {
+    pub(crate) const OUTBOUND: usize = 0;
+
+    pub(crate) fn new(device: &dyn Device, count: usize) -> Result<Self, DeviceError> {
+        let track = |queue| Tracked { queue, marked: 0, reached: 0, is_ordered: false };
+        let queues =
+            (0..count.max(1)).map(|_| device.queue().map(track)).collect::<Result<_, _>>()?;
+        Ok(Self { queues, caller: StreamHandle(0) })
+    }
+
+    /// The queue of the inbound chunk with this number.
+    pub(crate) fn inbound(&self, number: u64) -> usize {
+        (number as usize).checked_rem(self.queues.len() - 1).map_or(0, |turn| turn + 1)
+    }
+
+    /// # Safety
+    ///
+    /// `caller` must be a stream of the device, and live while work is queued for this call.
+    pub(crate) unsafe fn begin_call(&mut self, caller: StreamHandle) {
+        self.caller = caller;
+        self.queues.iter_mut().for_each(|tracked| tracked.is_ordered = false);
+    }
+
+    /// Queues `work` behind what the caller had queued, and returns the point after it.
+    pub(crate) fn submit(
+        &mut self,
+        queue: usize,
+        work: impl FnOnce(&mut dyn Queue) -> Result<(), DeviceError>,
+    ) -> Result<Point, DeviceError> {
+        let tracked = &mut self.queues[queue];
+        if !std::mem::replace(&mut tracked.is_ordered, true) {
+            // SAFETY: `begin_call`'s caller vouches for the stream.
+            unsafe { tracked.queue.wait_for(self.caller) }?;
+        }
+        work(&mut *tracked.queue)?;
+        tracked.marked = tracked.queue.mark()?;
+        Ok(Point { queue, mark: tracked.marked })
+    }
+
+    /// Asks the device how far it has got, and says whether that is further.
+    pub(crate) fn poll(&mut self) -> Result<bool, DeviceError> {
+        let mut moved = false;
+        for tracked in self.queues.iter_mut().filter(|tracked| tracked.reached < tracked.marked) {
+            let reached = tracked.queue.reached()?;
+            moved |= reached > tracked.reached;
+            tracked.reached = reached;
+        }
+        Ok(moved)
+    }
+
+    /// Whether `point` had been reached at the last poll.
+    pub(crate) fn has_reached(&self, point: Point) -> bool {
+        self.queues[point.queue].reached >= point.mark
+    }
+
+    pub(crate) fn has_copied_out(&self, mark: Mark) -> bool {
+        self.has_reached(Point { queue: Self::OUTBOUND, mark })
+    }
+
+    pub(crate) fn is_busy(&self) -> bool {
+        self.queues.iter().any(|tracked| tracked.reached < tracked.marked)
+    }
+
+    pub(crate) fn drain(&mut self) {
+        for tracked in &mut self.queues {
+            if let Err(error) = tracked.queue.drain() {
+                tracing::debug!("a device queue ended in an error: {error}");
+            }
+        }
+    }
+}

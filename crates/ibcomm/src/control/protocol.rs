@@ -1,0 +1,66 @@
+//! What ranks say to each other's control threads, after the handshake.
+//!
+//! A frame is a 16-bit length and a value in postcard's encoding.
+
+use std::io;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// Each kind of traffic has links of its own, so that neither can hold up the other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Channel {
+    Collective,
+    PointToPoint,
+}
+
+/// The first frame on a connection.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Opening {
+    pub(super) from: usize,
+    pub(super) to: usize,
+    pub(super) request: Request,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Request {
+    /// Both ends send [`Message`]s from now on.
+    Watch,
+    /// Answered with one [`Status`].
+    Inquiry { number: u64 },
+    /// Answered with whether the link may go ahead, which it may not if it has crossed another.
+    Link(Channel),
+}
+
+/// Between ranks that watch each other.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    Heartbeat,
+    Failed(Error),
+    Goodbye(Status),
+}
+
+/// How far a rank has got.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Status {
+    /// The stamp of the last collective that it began.
+    pub(crate) latest: Option<[u64; 3]>,
+    /// The stamp of the collective that it was asked about, if it remembers that one.
+    pub(crate) asked: Option<[u64; 3]>,
+    /// If it is closing, how many messages it has sent to the rank that asks.
+    pub(crate) final_sends: Option<u64>,
+    pub(crate) failure: Option<Error>,
+}
+
+pub(super) fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let body = postcard::to_allocvec(value).map_err(io::Error::other)?;
+    let len = u16::try_from(body.len()).map_err(io::Error::other)?;
+    Ok([&len.to_le_bytes(), &body[..]].concat())
+}
+
+pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(body)
+        .map_err(|why| io::Error::new(io::ErrorKind::InvalidData, why.to_string()))
+}

@@ -1,0 +1,161 @@
+//! Does a plan's work on host memory.
+
+use ibcomm_collectives::internal::{Action, Executor, Lane, Started, Work};
+use ibcomm_collectives::{Place, Source};
+use ibcomm_pool::internal::Location;
+use ibcomm_reduce::internal::{self as reduce, Kernel};
+use ibcomm_transport::internal::{Exchange, PeerFault};
+use ibcomm_transport::{Moved, Outgoing, Target, Usage};
+
+/// The memory of one [`Place`].
+#[derive(Clone, Copy)]
+pub(super) struct Region {
+    pub(super) start: *mut u8,
+    pub(super) pooled: Option<Location>,
+    /// The bytes of an element, as a power of two.
+    pub(super) shift: u32,
+    pub(super) is_scratch: bool,
+}
+
+impl Region {
+    /// Where `work` starts.
+    #[inline]
+    fn at(&self, work: &Work<'_>) -> (*mut u8, Option<Location>) {
+        let offset = (if self.is_scratch { work.scratch } else { work.first }) << self.shift;
+        (self.start.wrapping_add(offset), self.pooled.map(|location| location.advanced(offset)))
+    }
+
+    #[inline]
+    fn started(&self, moved: Moved) -> Started {
+        Started { len: moved.len >> self.shift, ticket: moved.ticket }
+    }
+}
+
+/// The operands of one fold, kept between calls so that a warm one allocates nothing.
+#[derive(Default)]
+pub(super) struct Operands(Vec<reduce::Source>);
+
+// SAFETY: the pointers are only used within the fold that wrote them.
+unsafe impl Send for Operands {}
+
+/// One call on host memory.
+///
+/// Whoever makes one vouches that the regions are valid for the whole of the call's shape, until
+/// the call is complete or its links are revoked. The schedule rules out every conflicting access.
+pub(super) struct HostCall<'a> {
+    pub(super) exchange: Exchange<'a>,
+    /// By place.
+    pub(super) regions: [Region; 3],
+    pub(super) kernel: Option<Kernel>,
+    pub(super) operands: &'a mut Operands,
+    pub(super) may_lend: bool,
+    /// Whether the output is too large for the caches to be of any use.
+    pub(super) is_streaming: bool,
+}
+
+impl HostCall<'_> {
+    #[inline]
+    fn send(
+        &mut self,
+        to: usize,
+        from: Place,
+        work: &Work<'_>,
+    ) -> Result<Option<Started>, PeerFault> {
+        let region = self.regions[from as usize];
+        let (start, pooled) = region.at(work);
+        let message = Outgoing {
+            stamp: self.exchange.stamp,
+            start,
+            len: work.len << region.shift,
+            pooled,
+            may_lend: self.may_lend && work.may_lend,
+            usage: if from == Place::Output { Usage::Store } else { Usage::Reduce },
+        };
+        // SAFETY: see the type. Nothing writes to these bytes before the ticket is done.
+        let moved = self.exchange.on(to, |link| unsafe { link.send(&message) })?;
+        Ok(moved.map(|moved| region.started(moved)))
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        from: usize,
+        into: Place,
+        work: &Work<'_>,
+    ) -> Result<Option<Started>, PeerFault> {
+        let region = self.regions[into as usize];
+        if self.exchange.expect(from, work.left << region.shift, 1 << region.shift)?.is_none() {
+            return Ok(None);
+        }
+        let (start, pooled) = region.at(work);
+        let target = Target { start, len: work.len << region.shift, pooled };
+        // SAFETY: see the type. Nothing touches these bytes before the ticket is done.
+        let moved = self.exchange.on(from, |link| unsafe { link.read(&target) })?;
+        Ok(moved.map(|moved| region.started(moved)))
+    }
+
+    #[inline]
+    fn reduce(
+        &mut self,
+        sources: &[Source],
+        into: Place,
+        work: &Work<'_>,
+    ) -> Result<Option<Started>, PeerFault> {
+        let mut len = work.len;
+        self.operands.0.clear();
+        for source in sources {
+            let region = &self.regions[source.place as usize];
+            let start = match source.peer {
+                None => region.at(work).0.cast_const(),
+                Some(peer) => {
+                    let incoming =
+                        self.exchange.expect(peer, work.left << region.shift, 1 << region.shift)?;
+                    let view = incoming.map(|_| self.exchange.on(peer, |link| link.view()));
+                    let Some(bytes) = view.transpose()?.flatten() else { return Ok(None) };
+                    len = len.min(bytes.len() >> region.shift);
+                    bytes.cast()
+                }
+            };
+            self.operands.0.push(reduce::Source { start, partial: source.place == Place::Partial });
+        }
+        if let Some(kernel) = &self.kernel {
+            let output = reduce::Output {
+                start: self.regions[into as usize].at(work).0,
+                finish: (into == Place::Output).then_some(self.exchange.links.len()),
+                streaming: self.is_streaming && !work.is_read_later,
+            };
+            // SAFETY: see the type. Each view holds `len` elements and is its link's latest. The
+            // output is either apart from a local source or exactly that source.
+            unsafe { kernel.fold(&self.operands.0, output, len) };
+        }
+        for source in sources {
+            if let Some(peer) = source.peer {
+                let bytes = len << self.regions[source.place as usize].shift;
+                self.exchange.on(peer, |link| link.consume(bytes))?;
+            }
+        }
+        Ok(Some(Started { len, ticket: 0 }))
+    }
+}
+
+impl Executor for HostCall<'_> {
+    type Error = PeerFault;
+
+    #[inline]
+    fn start(&mut self, work: &Work<'_>) -> Result<Option<Started>, PeerFault> {
+        match *work.action {
+            Action::Send { to, from } => self.send(to, from, work),
+            Action::Receive { from, into } => self.receive(from, into, work),
+            Action::Reduce { ref sources, into } => self.reduce(sources, into, work),
+        }
+    }
+
+    #[inline]
+    fn is_done(&mut self, lane: Lane, ticket: u64) -> Result<bool, PeerFault> {
+        match lane {
+            Lane::To(peer) => self.exchange.on(peer, |link| link.send_is_done(ticket)),
+            Lane::From(peer) => self.exchange.on(peer, |link| link.read_is_done(ticket)),
+            Lane::Local => Ok(true),
+        }
+    }
+}

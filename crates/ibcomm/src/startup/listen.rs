@@ -1,0 +1,88 @@
+//! Where a rank accepts connections: as few addresses as its job needs.
+
+use std::collections::HashSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use ibcomm_bootstrap::internal::choose_address;
+use socket2::{SockAddr, Socket, Type};
+
+use super::roster::Identity;
+use crate::settings::Settings;
+use crate::{Error, Result};
+
+pub(crate) struct Listeners {
+    pub(crate) unix: Option<Socket>,
+    pub(crate) tcp: Option<Socket>,
+    pub(super) unix_name: u128,
+    pub(super) tcp_address: Option<SocketAddr>,
+}
+
+/// An abstract address, which leaves no file behind.
+pub(crate) fn unix_address(name: u128) -> String {
+    format!("\0ibcomm-{name:032x}")
+}
+
+fn listen(address: SockAddr) -> io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    socket.bind(&address)?;
+    // The kernel lowers this to its own limit.
+    socket.listen(i32::MAX)?;
+    Ok(socket)
+}
+
+fn listen_tcp(address: IpAddr) -> Result<Socket> {
+    listen(SocketAddr::new(address, 0).into())
+        .map_err(|why| Error::transport(format_args!("could not listen on {address}: {why}")))
+}
+
+impl Listeners {
+    /// `reached_at` is an address that the bootstrap knows other hosts to reach.
+    pub(super) fn bind(
+        rank: usize,
+        ranks: &[Identity],
+        settings: &Settings,
+        reached_at: Option<IpAddr>,
+    ) -> Result<Self> {
+        let me = &ranks[rank];
+        let peers =
+            || ranks.iter().enumerate().filter(|&(peer, _)| peer != rank).map(|(_, peer)| peer);
+        let tcp = if peers().any(|peer| peer.host != me.host) {
+            let reached_at = reached_at
+                .filter(|address| settings.interface.is_empty() && !address.is_loopback());
+            Some(listen_tcp(reached_at.map_or_else(|| outward_address(me, ranks), Ok)?)?)
+        } else if me.allows_tcp && peers().any(|peer| !me.shares_memory_with(peer)) {
+            Some(
+                listen_tcp(Ipv4Addr::LOCALHOST.into())
+                    .or_else(|_| listen_tcp(Ipv6Addr::LOCALHOST.into()))?,
+            )
+        } else {
+            None
+        };
+        let unix_name = u128::from_ne_bytes(super::random()?);
+        let unix = peers()
+            .any(|peer| peer.host == me.host)
+            .then(|| SockAddr::unix(unix_address(unix_name)).and_then(listen))
+            .transpose()
+            .map_err(|why| {
+                Error::transport(format_args!("could not listen on a Unix socket: {why}"))
+            })?;
+        let tcp_address = tcp.as_ref().and_then(|socket| socket.local_addr().ok()?.as_socket());
+        Ok(Self { unix, tcp, unix_name, tcp_address })
+    }
+}
+
+fn outward_address(me: &Identity, ranks: &[Identity]) -> Result<IpAddr> {
+    let mut seen = HashSet::from([me.host]);
+    let others: Vec<_> = ranks
+        .iter()
+        .filter(|rank| seen.insert(rank.host))
+        .map(|rank| &rank.interfaces[..])
+        .collect();
+    choose_address(&me.interfaces, &others).ok_or_else(|| {
+        let names: Vec<_> = me.interfaces.iter().map(|interface| &interface.name).collect();
+        Error::transport(format_args!(
+            "none of the interfaces that IBCOMM_INTERFACE allows, {names:?}, can reach the other hosts"
+        ))
+    })
+}

@@ -1,0 +1,215 @@
+//! Start-up: two gathers, first of who each rank is, then of where it listens.
+//!
+//! A rank that cannot go on sends its error in place of its record, so that all fail alike.
+
+mod adapter;
+mod listen;
+mod roster;
+
+use std::time::{Duration, Instant};
+
+use ibcomm_bootstrap::internal::{HostId, host_name, interfaces};
+use ibcomm_bootstrap::{Bootstrap, Token, WaitHook};
+use ibcomm_pool::Pool;
+use ibcomm_transport::LinkKind;
+use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::adapter::{Adapter, PendingVerbs};
+pub(crate) use self::listen::{Listeners, unix_address};
+pub(crate) use self::roster::Roster;
+use self::roster::{Endpoints, Identity};
+use crate::settings::{DEFAULT_TIMEOUT, Settings};
+use crate::{Error, ErrorKind, Result};
+
+/// Ranks of one job must run the same release: plans and messages may change between any two.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// How long a rank that already knows that it will fail waits to tell the others.
+const PATIENCE_WHEN_FAILING: Duration = Duration::from_secs(5);
+
+/// What a rank knows about its job. It never changes.
+pub(crate) struct Job {
+    pub(crate) rank: usize,
+    pub(crate) roster: Roster,
+    pub(crate) settings: Settings,
+    /// The secret of this communicator alone.
+    pub(crate) token: Token,
+    pub(crate) pool: Pool,
+    pub(crate) adapter: Option<Adapter>,
+}
+
+impl Job {
+    pub(crate) fn size(&self) -> usize {
+        self.roster.size()
+    }
+
+    pub(crate) fn link_to(&self, peer: usize) -> Option<LinkKind> {
+        (peer != self.rank && peer < self.size()).then(|| self.roster.link(self.rank, peer))?
+    }
+}
+
+/// A rank that has joined its job, and has yet to accept a connection.
+pub(crate) struct Member {
+    pub(crate) job: Job,
+    pub(crate) listeners: Listeners,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    identity: Identity,
+    shared_settings: Vec<String>,
+    nonce: [u8; 32],
+}
+
+struct Meeting<'a> {
+    bootstrap: &'a mut dyn Bootstrap,
+    hooks: &'a mut [WaitHook],
+    timeout: Option<Duration>,
+}
+
+impl Meeting<'_> {
+    fn gather<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
+        let limit = if mine.is_ok() { self.timeout } else { Some(PATIENCE_WHEN_FAILING) };
+        let record = postcard::to_allocvec(&(VERSION, &mine)).map_err(Error::transport)?;
+        let mut waiting = || self.hooks.iter_mut().for_each(|hook| hook());
+        let records = self.bootstrap.allgather(
+            &record,
+            limit.map(|limit| Instant::now() + limit),
+            &mut waiting,
+        );
+        mine?;
+        let (records, size) = (records?, self.bootstrap.size());
+        if records.len() != size || records.get(self.bootstrap.rank()) != Some(&record) {
+            return Err(Error::invalid(
+                "the bootstrap did not return one record per rank, in rank order",
+            ));
+        }
+        records.iter().enumerate().map(|(rank, record)| decode(rank, record)).collect()
+    }
+}
+
+fn decode<T: DeserializeOwned>(rank: usize, record: &[u8]) -> Result<T> {
+    let garbled =
+        |why| Error::transport(format_args!("rank {rank}'s start-up record is garbled: {why}"));
+    let (version, rest): (&str, _) = postcard::take_from_bytes(record).map_err(garbled)?;
+    if version != VERSION {
+        let message = format!("rank {rank} runs ibcomm {version}, but this rank runs {VERSION}");
+        return Err(Error::new(ErrorKind::Mismatch, message));
+    }
+    let outcome: Result<T> = postcard::from_bytes(rest).map_err(garbled)?;
+    outcome.map_err(|error| {
+        Error::new(error.kind(), format_args!("rank {rank} could not start: {error}")).blaming(rank)
+    })
+}
+
+pub(crate) fn join(
+    bootstrap: &mut dyn Bootstrap,
+    settings: Result<Settings>,
+    hooks: &mut [WaitHook],
+) -> Result<Member> {
+    let rank = bootstrap.rank();
+    let timeout = settings.as_ref().map_or(Some(DEFAULT_TIMEOUT), |settings| settings.timeout);
+    let mut meeting = Meeting { bootstrap, hooks, timeout };
+
+    let hellos = meeting.gather(settings.as_ref().map_err(Error::clone).and_then(introduce))?;
+    let settings = settings?;
+    check_agreement(&hellos, &settings)?;
+    let token =
+        meeting.bootstrap.token().unwrap_or_else(|| Token::new("")).derive(&hellos[0].nonce);
+    let identities: Vec<Identity> = hellos.into_iter().map(|hello| hello.identity).collect();
+
+    let resources = (|| -> Result<_> {
+        let adapter = Adapter::open_if_needed(rank, &identities, &settings)?;
+        let listeners =
+            Listeners::bind(rank, &identities, &settings, meeting.bootstrap.local_address())?;
+        Ok((make_pool(&settings, adapter.as_ref())?, adapter, listeners))
+    })();
+    let endpoints = meeting.gather(resources.as_ref().map_err(Error::clone).map(
+        |(_, adapter, listeners)| Endpoints {
+            unix: listeners.unix_name,
+            tcp: listeners.tcp_address,
+            fabric: adapter.as_ref().map(Adapter::fabric),
+        },
+    ))?;
+    let (pool, adapter, listeners) = resources?;
+
+    let roster = Roster::new(identities, endpoints)?;
+    let job = Job { rank, roster, settings, token, pool, adapter };
+    let over_tcp = |peer| job.link_to(peer) == Some(LinkKind::Tcp);
+    if job.adapter.is_some()
+        && let Some(peer) = (0..job.size()).find(|&peer| over_tcp(peer))
+    {
+        tracing::warn!(
+            "{} has no verbs port on this rank's fabric: falling back to TCP",
+            job.roster.name(peer)
+        );
+    }
+    Ok(Member { job, listeners })
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom(&mut bytes, GetRandomFlags::empty())
+        .map_err(|why| Error::transport(format_args!("could not get random bytes: {why}")))?;
+    Ok(bytes)
+}
+
+fn introduce(settings: &Settings) -> Result<Hello> {
+    let failed = |what: &str, why| {
+        Error::transport(format_args!("could not find this host's {what}: {why}"))
+    };
+    let mut interfaces = interfaces().map_err(|why| failed("network interfaces", why))?;
+    interfaces.retain(|interface| settings.interface.allows(&interface.name, None));
+    let mut cpus = Vec::new();
+    if let Ok(allowed) = sched_getaffinity(None) {
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
+            cpus.resize(cpu / 64 + 1, 0);
+            cpus[cpu / 64] |= 1 << (cpu % 64);
+        }
+    }
+    let identity = Identity {
+        host: HostId::current().map_err(|why| failed("identity", why))?,
+        host_name: host_name(),
+        cpus,
+        interfaces,
+        allows_shm: settings.allows(LinkKind::Shm),
+        allows_tcp: settings.allows(LinkKind::Tcp),
+    };
+    Ok(Hello { identity, shared_settings: settings.shared(), nonce: random()? })
+}
+
+fn check_agreement(hellos: &[Hello], settings: &Settings) -> Result<()> {
+    for (rank, hello) in hellos.iter().enumerate() {
+        let mut pairs = hellos[0].shared_settings.iter().zip(&hello.shared_settings);
+        if let Some((first, other)) = pairs.find(|(first, other)| first != other) {
+            let message =
+                format!("settings differ: rank 0 has {first}, but rank {rank} has {other}");
+            return Err(Error::new(ErrorKind::Mismatch, message));
+        }
+    }
+    match settings.algorithm {
+        Some(forced) if settings.reproducible && !forced.folds_in_rank_order(hellos.len()) => {
+            Err(Error::invalid(format_args!(
+                "IBCOMM_ALGORITHM={forced} does not reduce in rank order, as IBCOMM_REPRODUCIBLE=1 needs"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn make_pool(settings: &Settings, adapter: Option<&Adapter>) -> Result<Pool> {
+    let mut pool = Pool::builder();
+    if let Some(limit) = settings.pool_limit {
+        pool = pool.limit(limit);
+    }
+    if let Some(adapter) = adapter {
+        pool = pool.registrar(adapter.registrar());
+    }
+    let pool = pool.build()?;
+    pool.reserve(settings.pool_pre_alloc).map_err(Error::from).map_err(|error| {
+        Error::new(error.kind(), format_args!("IBCOMM_MEMORY_POOL_PRE_ALLOC: {error}"))
+    })?;
+    Ok(pool)
+}
