@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 
@@ -49,6 +49,8 @@ pub struct TcpLink {
     current: Option<Incoming>,
     /// What has had to wait since the link was armed.
     awaited: PollFlags,
+    /// The peer has revoked its end, so a full socket will never drain.
+    hung_up: bool,
     counters: LinkCounters,
 }
 
@@ -66,6 +68,7 @@ impl TcpLink {
             end: 0,
             current: None,
             awaited: PollFlags::empty(),
+            hung_up: false,
             counters: LinkCounters::default(),
         })
     }
@@ -79,6 +82,9 @@ impl TcpLink {
         match result {
             Ok(0) | Err(Errno::CONNRESET | Errno::PIPE) => Err(LinkError::Disconnected),
             Ok(len) => Ok(len),
+            Err(Errno::AGAIN) if self.hung_up && event == PollFlags::OUT => {
+                Err(LinkError::Disconnected)
+            }
             Err(Errno::AGAIN | Errno::INTR) => {
                 self.awaited |= event;
                 Ok(0)
@@ -253,11 +259,15 @@ impl Link for TcpLink {
     fn interest<'a>(&'a self, fds: &mut Vec<PollFd<'a>>) {
         // Data that nobody wants yet would end every sleep at once.
         if !self.awaited.is_empty() {
-            fds.push(PollFd::new(&self.socket, self.awaited));
+            fds.push(PollFd::new(&self.socket, self.awaited | PollFlags::RDHUP));
         }
     }
 
     fn disarm(&mut self) -> Result<(), LinkError> {
+        if self.awaited.contains(PollFlags::OUT) {
+            let mut hang_up = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+            self.hung_up = poll(&mut hang_up, Some(&Timespec::default())) == Ok(1);
+        }
         Ok(())
     }
 
