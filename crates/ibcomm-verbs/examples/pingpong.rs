@@ -1,6 +1,7 @@
 //! Two queue pairs on this host's best port pass a message back and forth in pool memory.
 
 use std::error::Error;
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -98,7 +99,7 @@ fn play() -> Result<()> {
     Ok(())
 }
 
-fn main() -> std::process::ExitCode {
+pub(crate) fn main() -> ExitCode {
     let outcome = play().inspect_err(|error| eprintln!("pingpong: {error}"));
     u8::from(outcome.is_err()).into()
 }

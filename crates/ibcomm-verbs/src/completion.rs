@@ -6,13 +6,21 @@ use std::sync::Arc;
 use std::{io, ptr, slice};
 
 use ibverbs_sys as sys;
+use rustix::param::page_size;
 
 use crate::device::Raw;
 use crate::error::check;
 use crate::{Context, RequestError, VerbsError};
 
-/// About how many bytes of locked memory a queue takes for each entry.
-pub(crate) const ENTRY_BYTES: usize = 128;
+/// At least the memory that an adapter locks for a queue whose entries carry `payload` bytes.
+///
+/// Too low a guess would hide that the locked-memory limit caused a failure. Adapters add a header
+/// to each entry, round sizes up to powers of two, and lock one more page for doorbells.
+pub(crate) fn queue_bytes(entries: u32, payload: usize) -> usize {
+    const ENTRY_HEADER: usize = 128;
+    let ring = (entries as usize + 1) * (ENTRY_HEADER + payload);
+    ring.next_power_of_two().max(page_size()) + page_size()
+}
 
 #[derive(Debug)]
 struct Channel {
@@ -118,9 +126,8 @@ impl Context {
         // SAFETY: the context is open, and the channel is null or one of its own.
         let raw =
             unsafe { sys::ibv_create_cq(self.raw(), entries as i32, ptr::null_mut(), events, 0) };
-        let raw = Raw::new(raw).ok_or_else(|| {
-            VerbsError::locking(action, self.name(), entries as usize * ENTRY_BYTES)
-        })?;
+        let raw = Raw::new(raw)
+            .ok_or_else(|| VerbsError::locking(action, self.name(), queue_bytes(entries, 0)))?;
         let queue = Queue { raw, poll, notify, _channel: channel.cloned(), context: self.clone() };
         Ok(CompletionQueue(Arc::new(queue)))
     }

@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ibverbs_sys::{self as sys, ibv_access_flags as flags};
+use rustix::param::page_size;
 
 use crate::device::Raw;
 use crate::{Context, VerbsError};
@@ -87,8 +88,11 @@ impl ProtectionDomain {
         let (start, address) = (start.as_ptr().cast(), start.addr().get() as u64);
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let raw = unsafe { sys::ibv_reg_mr_iova2(self.raw(), start, len, address, access.0) };
-        let raw = Raw::new(raw)
-            .ok_or_else(|| VerbsError::locking("register memory", self.context().name(), len))?;
+        let raw = Raw::new(raw).ok_or_else(|| {
+            let pages = (start.addr() % page_size()).saturating_add(len).div_ceil(page_size());
+            let locked = pages.saturating_mul(page_size());
+            VerbsError::locking("register memory", self.context().name(), locked)
+        })?;
         // SAFETY: the region has just been made.
         let (local_key, remote_key) = unsafe { ((*raw.get()).lkey, (*raw.get()).rkey) };
         Ok(MemoryRegion { raw, local_key, remote_key, _domain: self.clone() })

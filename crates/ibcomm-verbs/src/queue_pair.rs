@@ -8,7 +8,7 @@ use ibverbs_sys::{
     self as sys, ibv_access_flags as access, ibv_qp_attr_mask as mask, ibv_qp_state as state,
 };
 
-use crate::completion::ENTRY_BYTES;
+use crate::completion::queue_bytes;
 use crate::device::Raw;
 use crate::error::check;
 use crate::request::span_count;
@@ -46,6 +46,13 @@ impl QueueSizes {
     /// Queues of these depths, with one span to a request and nothing inline.
     pub fn new(sends: u32, receives: u32) -> Self {
         Self { sends, receives, send_spans: 1, receive_spans: 1, inline_bytes: 0 }
+    }
+
+    /// At least the memory that an adapter locks for these queues.
+    fn locked_bytes(self) -> usize {
+        let entry = |spans: u32| size_of::<Span>() * spans as usize;
+        let send = entry(self.send_spans).max(self.inline_bytes as usize);
+        queue_bytes(self.sends, send) + queue_bytes(self.receives, entry(self.receive_spans))
     }
 }
 
@@ -212,8 +219,7 @@ impl ProtectionDomain {
                 Some(raw) => return Ok((raw, wanted.cap.max_inline_data.min(sizes.inline_bytes))),
                 None if sizes.inline_bytes > 0 => sizes.inline_bytes /= 2,
                 None => {
-                    let bytes = (sizes.sends as usize + sizes.receives as usize) * ENTRY_BYTES;
-                    let device = self.context().name();
+                    let (device, bytes) = (self.context().name(), sizes.locked_bytes());
                     return Err(VerbsError::locking("make a queue pair", device, bytes));
                 }
             }
