@@ -240,7 +240,7 @@ mod tests {
         let mut ring = Ring::new(MAX_WINDOW);
         let mut held = Vec::<(usize, usize)>::new();
         for step in 0..100_000_usize {
-            let body = step.wrapping_mul(2_654_435_761) % (MAX_PAYLOAD + 1) >> (step % 3 * 4);
+            let body = (step.wrapping_mul(2_654_435_761) % (MAX_PAYLOAD + 1)) >> (step % 3 * 4);
             let size = frame_size(body);
             let offset = ring.take(size).expect("room");
             assert!(offset + size <= RING);

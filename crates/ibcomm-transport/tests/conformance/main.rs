@@ -15,6 +15,7 @@ macro_rules! suite {
         suite!(shm, Shm, $($module::$case,)*);
         suite!(shm_without_cross_memory_reads, ShmWithoutCrossMemoryReads, $($module::$case,)*);
         suite!(tcp, Tcp, $($module::$case,)*);
+        #[cfg(feature = "verbs")]
         suite!(verbs, Verbs, $($module::$case,)*);
     };
     ($name:ident, $kind:ident, $($module:ident::$case:ident,)*) => {

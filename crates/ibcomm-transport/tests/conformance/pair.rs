@@ -1,11 +1,8 @@
 //! Connected pairs of ends, of each kind.
 
-use std::env;
-use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Once;
 
 use ibcomm_pool::Pool;
 use ibcomm_transport::{LinkKind, ShmLink, ShmSetup, Side, TcpLink};
@@ -18,6 +15,7 @@ pub enum Kind {
     Shm,
     ShmWithoutCrossMemoryReads,
     Tcp,
+    #[cfg(feature = "verbs")]
     Verbs,
 }
 
@@ -26,20 +24,18 @@ impl Kind {
         match self {
             Self::Shm | Self::ShmWithoutCrossMemoryReads => LinkKind::Shm,
             Self::Tcp => LinkKind::Tcp,
+            #[cfg(feature = "verbs")]
             Self::Verbs => LinkKind::Verbs,
         }
     }
 
     /// Says so if it is not, and fails if it was asked for.
     pub fn is_available(self) -> bool {
-        let Some(why) = (self == Self::Verbs).then(verbs::obstacle).flatten() else { return true };
-        let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-        let asked = required.split(',').any(|name| matches!(name.trim(), "verbs" | "all"));
-        assert!(!asked, "IBCOMM_TEST_REQUIRE asks for verbs, but {why}");
-        // Written directly, since the harness hides what a passing test prints.
-        static TOLD: Once = Once::new();
-        TOLD.call_once(|| writeln!(io::stderr(), "skipped: the verbs tests: {why}").unwrap());
-        false
+        match self {
+            #[cfg(feature = "verbs")]
+            Self::Verbs => verbs::is_available(),
+            _ => true,
+        }
     }
 
     pub fn pair(self) -> (End, End) {
@@ -47,6 +43,7 @@ impl Kind {
             Self::Shm => shm(true),
             Self::ShmWithoutCrossMemoryReads => shm(false),
             Self::Tcp => tcp(),
+            #[cfg(feature = "verbs")]
             Self::Verbs => verbs::pair(),
         };
         (near, far)
@@ -88,6 +85,7 @@ fn tcp() -> [End; 2] {
 
 #[cfg(feature = "verbs")]
 pub mod verbs {
+    use std::env;
     use std::sync::LazyLock;
 
     use ibcomm_transport::verbs::{Port, PortRequest};
@@ -105,10 +103,15 @@ pub mod verbs {
         }
     }
 
-    pub fn obstacle() -> Option<String> {
+    pub fn is_available() -> bool {
         static OBSTACLE: LazyLock<Option<String>> =
             LazyLock::new(|| Port::open(&any_port()).err().map(|error| error.to_string()));
-        OBSTACLE.clone()
+        let Some(why) = &*OBSTACLE else { return true };
+        let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
+        let asked = required.split(',').any(|name| matches!(name.trim(), "verbs" | "all"));
+        assert!(!asked, "IBCOMM_TEST_REQUIRE asks for verbs, but {why}");
+        println!("skipped: {why}");
+        false
     }
 
     pub fn registered_pool(port: &Port) -> Pool {
@@ -126,16 +129,5 @@ pub mod verbs {
             End::new(near.connect(&to_far, near_socket).unwrap(), registered_pool(&ports[0])),
             End::new(far.connect(&to_near, far_socket).unwrap(), registered_pool(&ports[1])),
         ]
-    }
-}
-
-#[cfg(not(feature = "verbs"))]
-mod verbs {
-    pub fn obstacle() -> Option<String> {
-        Some("this build lacks the feature `verbs`".into())
-    }
-
-    pub fn pair() -> [super::End; 2] {
-        unreachable!("verbs is never available in this build")
     }
 }

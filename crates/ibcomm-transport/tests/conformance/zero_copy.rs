@@ -11,7 +11,7 @@ pub fn counters_count_what_was_sent(kind: Kind) {
     let (sender, receiver) = (near.link.counters(), far.link.counters());
     assert_eq!((sender.messages, sender.sent_bytes, sender.copied_bytes), (3, 1008, 1008));
     assert_eq!((receiver.messages, receiver.sent_bytes, receiver.copied_bytes), (0, 0, 1008));
-    assert_eq!(sender.work_requests, if kind == Kind::Verbs { 3 } else { 0 });
+    assert_eq!(sender.work_requests, if kind.link_kind() == LinkKind::Verbs { 3 } else { 0 });
 }
 
 pub fn pool_memory_is_not_copied(kind: Kind) {
@@ -40,6 +40,6 @@ pub fn a_warm_link_registers_nothing(kind: Kind) {
         check(&mut near, &mut far, round);
         [near.pool.stats(), far.pool.stats()]
     });
-    assert_eq!(stats[0][0].registrations, u64::from(kind == Kind::Verbs));
+    assert_eq!(stats[0][0].registrations, u64::from(kind.link_kind() == LinkKind::Verbs));
     assert_eq!(stats, [stats[0]; 3]);
 }
