@@ -58,6 +58,7 @@ pub(crate) struct Settings {
     /// The links that were asked for by name, if any were.
     pub(crate) transport: Option<Vec<LinkKind>>,
     pub(crate) interface: NameFilter,
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "checked in every build"))]
     pub(crate) verbs: VerbsSettings,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) chunk_size: Option<usize>,

@@ -34,6 +34,11 @@ pub(super) async fn within<T>(
 }
 
 impl Connection {
+    fn over(socket: OwnedFd) -> io::Result<Self> {
+        // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+        Ok(Self(unsafe { AsyncFd::register(socket) }?))
+    }
+
     pub(super) fn over_unix(stream: UnixStream) -> io::Result<Self> {
         if stream.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
             return Err(io::Error::new(
@@ -41,12 +46,12 @@ impl Connection {
                 "the peer is another user",
             ));
         }
-        AsyncFd::new(stream.into_std()?.into()).map(Self)
+        Self::over(stream.into_std()?.into())
     }
 
     pub(super) fn over_tcp(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        AsyncFd::new(stream.into_std()?.into()).map(Self)
+        Self::over(stream.into_std()?.into())
     }
 
     /// Connects to `peer`, proves the job's secret, and makes `request`.

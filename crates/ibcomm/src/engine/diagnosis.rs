@@ -24,6 +24,11 @@ impl Waiting<'_> {
         self.stamp.0[0]
     }
 
+    /// Whether a peer that sends `theirs` has gone past this collective.
+    pub(super) fn is_overtaken_by(&self, theirs: Stamp) -> bool {
+        self.call.operation.is_collective() && theirs.0[0] > self.number()
+    }
+
     fn describe(&self) -> String {
         match self.call.operation {
             Operation::Send { .. } => format!("a send of {}", self.call),

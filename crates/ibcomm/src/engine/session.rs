@@ -168,6 +168,8 @@ impl Session {
         let shared = &*self.control.shared;
         shared.fail(match fault {
             Fault::Known(error) => error.clone(),
+            // Only the peer can say what it made of this call.
+            Fault::Peer(PeerFault::Stamp(_, theirs)) if waiting.is_overtaken_by(*theirs) => return,
             Fault::Peer(PeerFault::Stamp(peer, theirs)) => {
                 diagnosis::mismatch(shared, waiting, *peer, *theirs)
             }
@@ -199,6 +201,10 @@ impl Session {
         match fault {
             Fault::Peer(PeerFault::Link(peer, LinkError::Disconnected)) => {
                 self.mourn(peer, "the link has ended", waiting)
+            }
+            Fault::Peer(PeerFault::Stamp(peer, theirs)) if !self.await_explanation(peer, waiting) => {
+                let shared = &*self.control.shared;
+                shared.fail(diagnosis::mismatch(shared, waiting, peer, theirs));
             }
             Fault::Unreachable(peer, cause) => self.mourn(peer, &cause, waiting),
             Fault::Peer(PeerFault::Link(peer, why)) if !self.await_explanation(peer, waiting) => {

@@ -17,7 +17,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::adapter::{Adapter, PendingVerbs};
+pub(crate) use self::adapter::Adapter;
 pub(crate) use self::listen::{Listeners, unix_address};
 pub(crate) use self::roster::Roster;
 use self::roster::{Endpoints, Identity};

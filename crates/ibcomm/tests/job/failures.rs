@@ -1,0 +1,170 @@
+//! Ranks that disagree, leave, die or are late.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use ibcomm::{Communicator, ErrorKind, Op, Result};
+use rustix::process::Signal;
+
+use crate::harness::{Job, assert_fails, await_signal, raise, signal};
+use crate::memory::{Call, Host, Memory};
+
+type Step = fn(&mut Communicator) -> Result<()>;
+
+fn sum<const LEN: usize>(comm: &mut Communicator) -> Result<()> {
+    comm.allreduce_in_place(&mut vec![1_i32; LEN], Op::Sum)
+}
+
+/// The last rank makes the call `odd` where the others make `usual`.
+fn check_mismatch(usual: Step, odd: Step, words: [&str; 2]) {
+    for (ranks, link) in [(2, "shm"), (5, "shm"), (3, "tcp")] {
+        Job::of(ranks).set("IBCOMM_TRANSPORT", link).run_bare(|rank| {
+            let mut comm = Communicator::from_env().unwrap();
+            let outcome = if rank + 1 == ranks { odd(&mut comm) } else { usual(&mut comm) };
+            assert!(outcome.is_err() || words[0].starts_with("broadcast"));
+            let culprit = format!("rank {}", ranks - 1);
+            let words = [words[0], words[1], &culprit];
+            let error = assert_fails(outcome.and(comm.barrier()), ErrorKind::Mismatch, &words);
+            assert_eq!(sum::<1>(&mut comm), Err(error.clone()));
+            assert_eq!(comm.close(), Err(error));
+        });
+    }
+}
+
+#[test]
+fn ranks_that_disagree_on_a_count() {
+    check_mismatch(sum::<100>, sum::<101>, ["100 i32", "101 i32"]);
+    check_mismatch(sum::<0>, sum::<1_000_000>, ["(0 i32", "1000000 i32"]);
+}
+
+#[test]
+fn ranks_that_disagree_on_a_type_or_an_op() {
+    check_mismatch(sum::<4>, |c| c.allreduce_in_place(&mut [1_f32; 4], Op::Sum), ["i32", "f32"]);
+    check_mismatch(sum::<4>, |c| c.allreduce_in_place(&mut [1_i32; 4], Op::Max), ["sum", "max"]);
+}
+
+#[test]
+fn ranks_that_disagree_on_a_root_or_a_collective() {
+    let own: Step = |comm| comm.broadcast(&mut [1], comm.rank());
+    check_mismatch(|comm| comm.broadcast(&mut [1], 0), own, ["broadcast(1 i32, root 0)", "root"]);
+    check_mismatch(sum::<0>, Communicator::barrier, ["allreduce", "barrier"]);
+}
+
+#[test]
+fn a_refused_call_uses_up_its_number() {
+    Job::of(2).run_bare(|rank| {
+        let mut comm = Communicator::from_env().unwrap();
+        if rank == 1 {
+            assert!(comm.allreduce(&[1], &mut [], Op::Sum).is_err());
+        }
+        assert_fails(sum::<1>(&mut comm), ErrorKind::Mismatch, &["refused"]);
+    });
+}
+
+/// Rank `victim` is killed in the middle of a loop of calls, and the others must name it.
+pub fn check_death<M: Memory>(job: Job, victim: usize, len: usize, memory: impl FnOnce() -> M) {
+    job.losing(victim).run_bare(|rank| {
+        let (mut comm, memory) = (Communicator::from_env().unwrap(), memory());
+        let (ones, size) = (vec![1_u32; len], comm.size() as u32);
+        let mut call = || {
+            let total = memory.try_call(&mut comm, Call::Allreduce(Op::Sum), &ones)?;
+            assert!(total == vec![size; len]);
+            Ok(())
+        };
+        let mut outcome = call();
+        if rank == victim {
+            std::thread::spawn(|| raise(Signal::KILL));
+        }
+        while outcome.is_ok() {
+            outcome = call();
+        }
+        let error = assert_fails(outcome, ErrorKind::PeerFailed, &[&format!("rank {victim}")]);
+        assert_eq!((error.rank(), error.code()), (Some(victim), 6));
+    });
+}
+
+#[test]
+fn a_rank_that_is_killed_is_named() {
+    for link in ["shm", "tcp"] {
+        for (ranks, victim, len) in [(2, 0, 1), (2, 1, 1 << 20), (5, 0, 100_000), (5, 3, 1)] {
+            check_death(Job::of(ranks).set("IBCOMM_TRANSPORT", link), victim, len, || Host::Either);
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_panics_is_named() {
+    Job::of(3).losing(1).run_bare(|rank| {
+        let mut comm = Communicator::from_env().unwrap();
+        assert_ne!(rank, 1, "this rank is meant to panic");
+        assert_fails(comm.barrier(), ErrorKind::PeerFailed, &["rank 1", "panicked"]);
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_early_is_named() {
+    for is_warm in [false, true] {
+        Job::of(3).run_bare(|rank| {
+            let mut comm = Communicator::from_env().unwrap();
+            if is_warm {
+                sum::<10>(&mut comm).unwrap();
+            }
+            if rank != 2 {
+                assert_fails(sum::<10>(&mut comm), ErrorKind::PeerClosed, &["rank 2", "closed"]);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_stopped_rank_fails_the_others_at_the_liveness_limit() {
+    Job::of(2).set("IBCOMM_LIVENESS", "3s").losing(1).run_bare(|rank| {
+        let mut comm = Communicator::from_env().unwrap();
+        comm.barrier().unwrap();
+        if rank == 1 {
+            raise(Signal::STOP);
+            loop {
+                std::thread::park();
+            }
+        }
+        assert_fails(comm.barrier(), ErrorKind::PeerFailed, &["rank 1", "IBCOMM_LIVENESS"]);
+    });
+}
+
+#[test]
+fn a_late_rank_fails_the_others_at_the_timeout() {
+    Job::of(2).set_on(0, "IBCOMM_TIMEOUT", "3s").run_bare(|rank| {
+        if rank == 0 {
+            await_signal("starting");
+        }
+        signal("starting");
+        let mut comm = Communicator::from_env().unwrap();
+        sum::<3>(&mut comm).unwrap();
+        if rank == 1 {
+            await_signal("gave up");
+        }
+        let words = ["IBCOMM_TIMEOUT", "barrier", "for rank 1", "allreduce(3 i32, sum)"];
+        assert_eq!(assert_fails(comm.barrier(), ErrorKind::Timeout, &words).rank(), Some(1));
+        signal("gave up");
+    });
+}
+
+#[test]
+fn waits_call_the_hook_on_the_callers_thread() {
+    Job::of(2).run_bare(|rank| {
+        let (calls, caller) = (Arc::new(AtomicUsize::new(0)), std::thread::current().id());
+        let counted = calls.clone();
+        let hook = move || {
+            assert_eq!(std::thread::current().id(), caller);
+            if counted.fetch_add(1, Relaxed) == usize::MAX / 2 + 50 && rank == 0 {
+                signal("hooked");
+            }
+        };
+        let mut comm = Communicator::builder().wait_hook(hook).build().unwrap();
+        calls.store(usize::MAX / 2, Relaxed);
+        if rank == 1 {
+            await_signal("hooked");
+        }
+        comm.barrier().unwrap();
+    });
+}
