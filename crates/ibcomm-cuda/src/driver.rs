@@ -6,7 +6,7 @@ use std::ptr;
 use ibcomm_staging::DeviceError;
 
 #[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, dead_code, clippy::all)]
-#[allow(clippy::undocumented_unsafe_blocks)]
+#[allow(unused_imports, clippy::undocumented_unsafe_blocks)]
 pub(crate) mod sys {
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }

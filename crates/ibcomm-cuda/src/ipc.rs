@@ -9,7 +9,7 @@ use ibcomm_staging::DeviceError;
 use ibcomm_staging::internal::{Allocation, DevicePtr, ExportHandle};
 
 use crate::context::{Context, uuid};
-use crate::driver::{Failure, call, failed, sys};
+use crate::driver::{call, failed, sys};
 use crate::memory::{OwnedMemory, device_ptr};
 
 /// Names the kind of device, and the version of [`Export`].
@@ -32,18 +32,12 @@ fn this_process() -> u32 {
     KEYS.hash_one(std::process::id()) as u32
 }
 
-fn refused(context: &Context, what: &str, failure: Failure) -> DeviceError {
-    let (name, cause) = (&context.name, failure.cause());
-    DeviceError::Unsupported(format!("{name} can't {what} memory through CUDA IPC: {cause}"))
-}
-
 pub(crate) fn export(memory: &OwnedMemory) -> Result<ExportHandle, DeviceError> {
     let context = &memory.context;
     let _entered = context.enter()?;
     let mut handle = sys::CUipcMemHandle::default();
     // SAFETY: the address is the start of a live allocation.
-    unsafe { call!(cuIpcGetMemHandle(&mut handle, memory.address)) }
-        .map_err(|failure| refused(context, "share", failure))?;
+    unsafe { call!(cuIpcGetMemHandle(&mut handle, memory.address)) }?;
     Ok(bytemuck::cast(Export {
         tag: TAG,
         process: this_process(),
@@ -75,8 +69,7 @@ pub(crate) fn import(
     let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(export.handle) };
     let (mut address, flags) = (0, sys::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
     // SAFETY: a context is current, and the driver checks the handle.
-    unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }
-        .map_err(|failure| refused(context, "open a peer's", failure))?;
+    unsafe { call!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
     Ok(ImportedMemory { address, context: context.clone() })
 }
 
