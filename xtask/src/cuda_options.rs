@@ -1,5 +1,10 @@
 //! The `--cuda-…` flags. Each stands for one variable, which the build script reads and checks.
 
+use ibcomm_probe::Environment;
+
+use crate::feature_flags::FeatureFlags;
+use crate::machine::Feature;
+
 /// A switch is on when given alone, and takes `=off`.
 #[derive(clap::Args)]
 #[command(next_help_heading = "CUDA options (each overrides its IBCOMM_CUDA_… variable)")]
@@ -46,8 +51,19 @@ pub struct CudaOptions {
 }
 
 impl CudaOptions {
-    /// The variables for the flags that were given.
-    pub fn variables(&self) -> Vec<(&'static str, &str)> {
+    /// Sets the variables for the flags that were given.
+    pub fn apply(&self, env: Environment) -> Environment {
+        self.variables().iter().fold(env, |env, (name, value)| env.with(name, value))
+    }
+
+    /// Whoever says how to compile the kernels wants them compiled.
+    pub fn imply_cuda(&self, flags: &FeatureFlags) -> FeatureFlags {
+        let mut flags = flags.clone();
+        flags.with.extend((!self.variables().is_empty()).then_some(Feature::Cuda));
+        flags
+    }
+
+    fn variables(&self) -> Vec<(&'static str, &str)> {
         let all = [
             ("IBCOMM_CUDA_ARCH", &self.cuda_arch),
             ("IBCOMM_CUDA_MAX_REGISTERS", &self.cuda_max_registers),

@@ -1,11 +1,13 @@
 //! Which Cargo features this machine can compile and run.
 
+use std::ffi::OsString;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use ibcomm_probe::internal::nvcc;
 use ibcomm_probe::{Cuda, Environment, Error, Mpi, Ofed, OpenCl};
 
 use crate::{folders, process};
@@ -31,6 +33,17 @@ impl Feature {
             Self::Cuda => "cuda",
             Self::Opencl => "opencl",
             Self::Nvtx => "nvtx",
+        }
+    }
+
+    /// The packages that are there for this feature.
+    pub fn own_packages(self) -> &'static [&'static str] {
+        match self {
+            Self::Verbs => &["ibcomm-verbs", "ibcomm-transport"],
+            Self::Mpi => &["ibcomm-mpi"],
+            Self::Cuda => &["ibcomm-cuda"],
+            Self::Opencl => &["ibcomm-opencl"],
+            Self::Nvtx => &[],
         }
     }
 
@@ -145,6 +158,21 @@ impl Machine {
         device && self.cuda.as_ref().is_ok_and(|cuda| cuda.driver().is_some())
     }
 
+    /// The toolkit's stub of the driver. A program starts with it, and finds no GPU.
+    pub fn cuda_stub(&self) -> Option<PathBuf> {
+        let folder = self.cuda.as_ref().ok()?.link_folder();
+        folder.ends_with("stubs").then(|| folder.join("libcuda.so"))
+    }
+
+    /// The `LD_LIBRARY_PATH` with which a build of `features` starts here, if it needs one.
+    pub fn loader_path(&self, features: &[Feature]) -> Result<Option<OsString>> {
+        let lacks_driver = features.contains(&Feature::Cuda) && self.runs(Feature::Cuda).is_err();
+        let Some(stub) = self.cuda_stub().filter(|_| lacks_driver) else { return Ok(None) };
+        let folder = folders::output("cuda-stub")?;
+        point(&folder.join("libcuda.so.1"), &stub)?;
+        process::prepended("LD_LIBRARY_PATH", &[folder]).map(Some)
+    }
+
     /// Selects `packages` and those that have `features`, turns the features on, and hands what
     /// was found to the build scripts.
     pub fn select(
@@ -176,6 +204,12 @@ impl Machine {
         }
         if let (true, Ok(cuda)) = (features.contains(&Feature::Cuda), &self.cuda) {
             cargo.env("CUDA_LIBRARY_PATH", root_for_cust(cuda)?);
+            let set = |&name: &&'static str| Some((name, self.env.variable(name)?));
+            cargo.envs(nvcc::VARIABLES.iter().filter_map(set));
+            if nvcc::Options::from_env(&self.env)?.host_backtrace {
+                // The host code is Rust's, so nvcc's flag alone would not reach it.
+                cargo.env("CARGO_PROFILE_RELEASE_DEBUG", "line-tables-only");
+            }
         }
         Ok(())
     }
@@ -195,16 +229,19 @@ fn sdk<T>(probed: &Result<T, Error>) -> Result<&T, Obstacle> {
 }
 
 /// `cust` knows only two layouts. For any other, it gets a folder that looks like one of them.
-fn root_for_cust(cuda: &Cuda) -> Result<std::path::PathBuf> {
+fn root_for_cust(cuda: &Cuda) -> Result<PathBuf> {
     let known = ["lib64/stubs", "targets/x86_64-linux/lib/stubs"];
     if known.iter().any(|stubs| cuda.root().join(stubs) == cuda.link_folder()) {
         return Ok(cuda.root().to_owned());
     }
     let root = folders::output("cuda")?;
-    let link = root.join("lib64");
-    if link.read_link().ok().as_deref() != Some(cuda.link_folder()) {
-        let _ = std::fs::remove_file(&link);
-        std::os::unix::fs::symlink(cuda.link_folder(), &link)?;
-    }
+    point(&root.join("lib64"), cuda.link_folder())?;
     Ok(root)
+}
+
+/// Makes `link` a symbolic link to `target`, in one step, since another run may be using it.
+fn point(link: &Path, target: &Path) -> Result<()> {
+    let new = link.with_added_extension(std::process::id().to_string());
+    std::os::unix::fs::symlink(target, &new)?;
+    Ok(std::fs::rename(new, link)?)
 }

@@ -1,13 +1,16 @@
 //! The project's automation, run as `cargo xtask`.
 
 mod build;
+mod bundle;
 mod cuda_options;
+mod feature_flags;
 mod folders;
 mod interrupt;
 mod lint;
 mod machine;
 mod probe;
 mod process;
+mod selection;
 mod setup;
 mod softroce;
 mod table;
@@ -33,6 +36,8 @@ enum Task {
     Test(test::Args),
     /// Run a command in emulated hosts that have a real verbs device
     Softroce(softroce::Args),
+    /// Pack the programs and tests for a node that has no Rust and no network
+    Bundle(bundle::Args),
 }
 
 fn main() -> ExitCode {
@@ -50,6 +55,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),
         Task::Softroce(args) => softroce::run(&args),
+        Task::Bundle(args) => bundle::run(&args).map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -1,6 +1,5 @@
 //! `cargo xtask test`.
 
-mod programs;
 mod report;
 mod require;
 mod suites;
@@ -15,9 +14,9 @@ use clap::builder::PossibleValuesParser;
 use ibcomm_probe::Environment;
 
 use crate::machine::{self, Feature, Machine};
+use crate::selection::{Executable, Selection};
 use crate::softroce::Guests;
 use crate::{folders, interrupt, process};
-use programs::{Selection, TestProgram};
 use report::Report;
 use require::Required;
 use suites::{Kind, Place, SUITES, SdkSuite};
@@ -66,11 +65,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
             },
         }
     }
-    // One build serves every SDK but CUDA, whose programs start only beside a libcuda.so.1.
-    let (cuda, others): (Vec<_>, Vec<_>) =
-        available.into_iter().partition(|(_, suite)| suite.feature == Feature::Cuda);
-    runner.run_together(&others)?;
-    runner.run_together(&cuda)?;
+    runner.run_together(&available)?;
 
     runner.report.print();
     Ok(if runner.report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -119,20 +114,23 @@ impl Runner {
         if suites.is_empty() {
             return Ok(());
         }
-        let selection = Selection::of(suites.iter().map(|(_, suite)| *suite));
+        let wanted = |feature: &Feature| suites.iter().any(|(_, suite)| suite.feature == *feature);
+        let selection = Selection::new(Feature::ALL.into_iter().filter(wanted).collect());
         let features = machine::names(&selection.features);
         println!("\n== building with {features}");
-        let programs = match selection.build(&self.machine) {
+        let programs = match selection.build(&self.machine, &["--tests"]) {
             Ok(programs) => programs,
             Err(error) => return suites.iter().try_for_each(|(name, _)| self.broke(name, &error)),
         };
+        let loader_path = self.machine.loader_path(&selection.features)?;
         let mut docs = selection.cargo(&self.machine, &["test", "--doc"])?;
+        docs.envs(loader_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
         for &(name, suite) in suites {
             println!("\n== {name}");
             let started = Instant::now();
-            let result = library_path(&self.machine, suite).and_then(|library_path| {
-                docs.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
-                self.run_programs(suite, &programs, library_path)
+            let result = stand_in(&self.machine, suite).and_then(|stand_in| {
+                docs.envs(stand_in.iter().map(|path| ("LD_LIBRARY_PATH", path)));
+                self.run_programs(suite, &programs, stand_in.or(loader_path.clone()))
             });
             let place = if suite.in_guest(&self.machine) { "in a Soft-RoCE guest" } else { "" };
             match result {
@@ -149,12 +147,16 @@ impl Runner {
     fn run_programs(
         &self,
         suite: &SdkSuite,
-        programs: &[TestProgram],
+        programs: &[Executable],
         library_path: Option<OsString>,
     ) -> Result<Counts> {
         // One script, so that a guest boots only once.
         let mut script = String::from("status=0\n");
-        for mut command in programs.iter().filter_map(|program| program.command(suite)) {
+        for program in programs {
+            let Some(filter) = program.filter_for(suite.feature) else { continue };
+            let mut command = Command::new(&program.path);
+            command.current_dir(&program.folder).env("CARGO_MANIFEST_DIR", &program.folder);
+            command.args(TEST_FLAGS).args(filter);
             command.env(require::VARIABLE, self.required.for_tests(Some(suite), &self.machine));
             command.envs(library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
             let line = process::subshell(&command)?;
@@ -175,8 +177,8 @@ impl Runner {
     }
 }
 
-/// The loader's path for a suite that needs one of its own. Builds the stand-in for it.
-fn library_path(machine: &Machine, suite: &SdkSuite) -> Result<Option<OsString>> {
+/// Builds the stand-in for the CUDA driver if the suite uses it, and returns the loader's path.
+fn stand_in(machine: &Machine, suite: &SdkSuite) -> Result<Option<OsString>> {
     if suite.place != Place::CudaStandIn {
         return Ok(None);
     }

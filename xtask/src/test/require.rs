@@ -67,7 +67,7 @@ mod tests {
     use super::*;
 
     fn suite(feature: Feature, place: Place) -> SdkSuite {
-        SdkSuite { feature, packages: &[], place }
+        SdkSuite { feature, place }
     }
 
     #[test]

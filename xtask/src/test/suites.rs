@@ -14,11 +14,9 @@ pub enum Kind {
     Sdk(SdkSuite),
 }
 
-/// All the tests of `packages`. Of the other packages that have `feature`, those tests whose name,
-/// or whose file's name, contains the feature's.
+/// The tests of one feature.
 pub struct SdkSuite {
     pub feature: Feature,
-    pub packages: &'static [&'static str],
     pub place: Place,
 }
 
@@ -35,21 +33,16 @@ pub enum Place {
 pub const SUITES: &[Suite] = &[
     Suite { name: "default", kind: Kind::Cargo(&[]) },
     Suite { name: "xtask", kind: Kind::Cargo(&["-p", "xtask"]) },
-    sdk("mpi", Feature::Mpi, &["ibcomm-mpi"], Place::Here),
-    sdk("opencl", Feature::Opencl, &["ibcomm-opencl"], Place::Here),
-    sdk("nvtx", Feature::Nvtx, &[], Place::Here),
-    sdk("verbs", Feature::Verbs, &["ibcomm-verbs", "ibcomm-transport"], Place::VerbsDevice),
-    sdk("cuda-stand-in", Feature::Cuda, &["ibcomm-cuda"], Place::CudaStandIn),
-    sdk("cuda", Feature::Cuda, &["ibcomm-cuda"], Place::Gpu),
+    sdk("mpi", Feature::Mpi, Place::Here),
+    sdk("opencl", Feature::Opencl, Place::Here),
+    sdk("nvtx", Feature::Nvtx, Place::Here),
+    sdk("verbs", Feature::Verbs, Place::VerbsDevice),
+    sdk("cuda-stand-in", Feature::Cuda, Place::CudaStandIn),
+    sdk("cuda", Feature::Cuda, Place::Gpu),
 ];
 
-const fn sdk(
-    name: &'static str,
-    feature: Feature,
-    packages: &'static [&'static str],
-    place: Place,
-) -> Suite {
-    Suite { name, kind: Kind::Sdk(SdkSuite { feature, packages, place }) }
+const fn sdk(name: &'static str, feature: Feature, place: Place) -> Suite {
+    Suite { name, kind: Kind::Sdk(SdkSuite { feature, place }) }
 }
 
 impl SdkSuite {
