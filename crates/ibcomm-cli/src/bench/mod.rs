@@ -1,0 +1,188 @@
+//! `ibcomm bench`.
+
+mod report;
+mod sweep;
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use ibcomm::{Communicator, DataType};
+
+use crate::collective::{Case, Collective};
+use crate::memory::{Array, Arrays, Device, Memory, Shape};
+use crate::rank::{self, Choice, JobArgs, Rank};
+use crate::{failure, output};
+use report::{Measurement, Report, Row};
+use sweep::Sweep;
+
+/// Without `-n`, small sizes repeat until they have moved this much, so that their times are steady.
+const BYTES_TO_TIME: usize = 16 << 20;
+const FEWEST_ITERATIONS: usize = 20;
+const MOST_ITERATIONS: usize = 1000;
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+pub struct Args {
+    /// What to time
+    #[arg(ignore_case = true, default_value = "allreduce")]
+    collective: Collective,
+    /// auto, ring, rabenseifner, doubling or direct [default: $IBCOMM_ALGORITHM, or auto]
+    #[arg(long, value_name = "NAME")]
+    algorithm: Option<Choice>,
+    /// Timed calls at each size [default: 20, and up to 1000 at small sizes]
+    #[arg(short = 'n', long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    iters: Option<u32>,
+    /// Calls before those that are timed [default: a quarter as many]
+    #[arg(short, long = "warmup_iters", alias = "warmup-iters", value_name = "N")]
+    warmup_iters: Option<u32>,
+    /// Calls whose results are checked, after those that are timed
+    #[arg(short, long, value_name = "N", default_value_t = 1)]
+    check: u32,
+    /// Whose time to report
+    #[arg(short, long, value_name = "WHOSE", ignore_case = true, default_value = "avg")]
+    average: Average,
+    /// Print one JSON document in place of the table
+    #[arg(long)]
+    json: bool,
+    // Command lines for nccl-tests often spell out these defaults.
+    #[arg(short = 'g', long, hide = true, value_parser = one_to_a_rank)]
+    ngpus: Option<u8>,
+    #[arg(short = 't', long, hide = true, value_parser = one_to_a_rank)]
+    nthreads: Option<u8>,
+    #[command(flatten)]
+    sweep: sweep::Args,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+fn one_to_a_rank(text: &str) -> Result<u8, &'static str> {
+    (text == "1").then_some(1).ok_or("a rank has one thread and one GPU; use --ranks for more")
+}
+
+/// Each also goes by its number in nccl-tests.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Average {
+    #[value(alias = "0")]
+    Rank0,
+    #[value(alias = "1")]
+    Avg,
+    #[value(alias = "2")]
+    Min,
+    #[value(alias = "3")]
+    Max,
+}
+
+impl Average {
+    fn of(self, times: &[f64]) -> f64 {
+        match self {
+            Self::Rank0 => times[0],
+            Self::Avg => times.iter().sum::<f64>() / times.len() as f64,
+            Self::Min => times.iter().copied().fold(f64::INFINITY, f64::min),
+            Self::Max => times.iter().copied().fold(0.0, f64::max),
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Result<u8> {
+    let job = args.job.job()?;
+    let (collective, fewest) = (args.collective, args.collective.fewest_ranks());
+    ensure!(job.ranks >= fewest, "{collective} needs at least {fewest} ranks");
+    let sweep = args.sweep.resolve(collective, job.ranks)?;
+    let mut builder = Communicator::builder();
+    if let Some(Choice(algorithm)) = args.algorithm {
+        builder = builder.algorithm(algorithm);
+    }
+    job.run(builder, |rank| bench(rank, args, &sweep))
+}
+
+fn bench(rank: &mut Rank, args: &Args, sweep: &Sweep) -> Result<()> {
+    let shape = |data_type, len| Shape { data_type, lens: [len; 2], memory: args.job.memory };
+    // A size that does not fit should fail now, not at the end of the table.
+    drop(rank.alloc(shape(DataType::U8, sweep.largest()))?);
+
+    let mut report = start_report(rank, args)?;
+    let mut is_read = args.json || rank.print(report.head(&algorithms(&rank.comm, sweep)))?;
+    let mut cases = sweep.cases();
+    while is_read && let Some(case) = cases.next() {
+        let mut arrays = rank.alloc(shape(case.data_type, case.len))?;
+        let mut measure = |in_place| measure(&mut rank.comm, args, &case, &mut *arrays, in_place);
+        let (out_of_place, in_place) = (measure(false)?, measure(true)?);
+        let row = Row::new(&case, case.algorithm(&rank.comm), out_of_place, in_place);
+        is_read = args.json || rank.print(&row)?;
+        report.rows.push(row);
+    }
+    rank.print(if args.json { serde_json::to_string_pretty(&report)? } else { report.foot() })?;
+
+    match report.wrong() {
+        0 => Ok(()),
+        wrong => Err(rank::shared(failure::WRONG_RESULT, format!("{wrong} elements were wrong"))),
+    }
+}
+
+fn start_report(rank: &mut Rank, args: &Args) -> Result<Report> {
+    Ok(Report {
+        version: report::VERSION,
+        collective: args.collective,
+        ranks: rank.comm.size(),
+        links: rank.links()?,
+        kernels: ibcomm_reduce::instruction_set().to_string(),
+        device: args.job.device,
+        device_name: rank.place.name().to_owned(),
+        memory: match (args.job.device, args.job.memory) {
+            (Device::Cpu, Memory::Slice) => "slice",
+            (Device::Cpu, Memory::Buffer) => "buffer",
+            _ => "device",
+        },
+        rows: Vec::new(),
+    })
+}
+
+/// The algorithms of the sweep, in the order in which it meets them.
+fn algorithms(comm: &Communicator, sweep: &Sweep) -> Option<String> {
+    let mut met = Vec::new();
+    for algorithm in sweep.cases().filter_map(|case| case.algorithm(comm)) {
+        if !met.contains(&algorithm) {
+            met.push(algorithm);
+        }
+    }
+    (!met.is_empty()).then(|| output::list(met))
+}
+
+fn measure(
+    comm: &mut Communicator,
+    args: &Args,
+    case: &Case,
+    arrays: &mut dyn Arrays,
+    in_place: bool,
+) -> Result<Measurement> {
+    let enough = (BYTES_TO_TIME / case.bytes().max(1)).clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
+    let iterations = args.iters.unwrap_or(enough as u32);
+    let part = case.part(comm, in_place);
+
+    // Pages that were never written are all one page, and would make reading look free.
+    let input = case.pattern(comm, 0).contribution(comm.rank());
+    arrays.write(Array::Input, &mut |bytes| input.write(bytes))?;
+    if !in_place {
+        arrays.write(Array::Output, &mut |bytes| input.write(bytes))?;
+    }
+    comm.barrier()?;
+    arrays.repeat(comm, &part.calls, args.warmup_iters.unwrap_or(iterations.div_ceil(4)))?;
+    comm.barrier()?;
+    let elapsed = arrays.repeat(comm, &part.calls, iterations)?;
+    let times = rank::gather(comm, elapsed.as_secs_f64() / f64::from(iterations))?;
+
+    let mut wrong = 0;
+    for round in 1..=u64::from(args.check) {
+        let pattern = case.pattern(comm, 2 * round + u64::from(in_place));
+        wrong += part.verify(comm, arrays, pattern)?.count;
+    }
+    let wrong = rank::gather(comm, wrong)?.iter().sum();
+
+    let seconds = args.average.of(&times);
+    let algbw = if case.len == 0 { 0.0 } else { case.bytes() as f64 / seconds / 1e9 };
+    Ok(Measurement {
+        time_us: seconds * 1e6,
+        algbw,
+        busbw: algbw * case.collective.bus_factor(comm.size()),
+        wrong: (args.check > 0).then_some(wrong),
+    })
+}
