@@ -1,0 +1,132 @@
+//! A device, a queue and memory, for programs with no OpenCL code of their own.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use ibcomm_staging::internal::{Allocation, Device, DevicePtr, RawMemory};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
+use opencl3::command_queue::CommandQueue;
+use opencl3::event::Event;
+
+use crate::OpenCl;
+use crate::accelerator::Accelerator;
+use crate::driver::failed;
+use crate::memory::OwnedMemory;
+use crate::queue::{start_download, start_upload};
+
+/// One device and an in-order queue on it. Sessions on one device share a context, so each can use
+/// the others' memory.
+#[derive(Debug)]
+pub struct Session {
+    queue: CommandQueue,
+    accelerator: Arc<Accelerator>,
+}
+
+impl Session {
+    /// Opens device number `index`, modulo the number of devices, so that a local rank will do.
+    ///
+    /// The devices are the GPUs of all platforms. Only where there is none do the others count.
+    pub fn open(index: usize) -> Result<Self, DeviceError> {
+        let accelerator = Accelerator::open(index)?;
+        Ok(Self { queue: accelerator.command_queue()?, accelerator })
+    }
+
+    /// The queue to pass to a collective.
+    pub fn stream(&self) -> &CommandQueue {
+        &self.queue
+    }
+
+    /// The device's name, such as `opencl:0 (NVIDIA H100)`.
+    pub fn name(&self) -> &str {
+        self.accelerator.name()
+    }
+
+    /// Allocates `len` elements, all zero.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Memory<T>, DeviceError> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        // OpenCL has no empty buffers.
+        let owned = (bytes > 0).then(|| OwnedMemory::new(&self.accelerator, bytes, bytes));
+        Ok(Memory { owned: owned.transpose()?, len, element: PhantomData })
+    }
+
+    /// Copies `from` to device memory of the same length, and waits until it is there.
+    pub fn upload<T: Pod>(
+        &self,
+        to: &mut impl DeviceMemoryMut<OpenCl, Element = T>,
+        from: &[T],
+    ) -> Result<(), DeviceError> {
+        // SAFETY: both ranges are that long, and stay borrowed until `transfer` has waited.
+        self.transfer(to, from.len(), |to, bytes| unsafe {
+            start_upload(&self.queue, from.as_ptr().cast(), to, bytes)
+        })
+    }
+
+    /// Copies device memory to a slice of the same length, after the work on the session's queue.
+    pub fn download<T: Pod>(
+        &self,
+        from: &impl DeviceMemory<OpenCl, Element = T>,
+        to: &mut [T],
+    ) -> Result<(), DeviceError> {
+        // SAFETY: both ranges are that long, and stay borrowed until `transfer` has waited.
+        self.transfer(from, to.len(), |from, bytes| unsafe {
+            start_download(&self.queue, from, to.as_mut_ptr().cast(), bytes)
+        })
+    }
+
+    /// Checks that `memory` is usable and has `len` elements, then runs `copy` on it to its end.
+    fn transfer<T>(
+        &self,
+        memory: &impl DeviceMemory<OpenCl, Element = T>,
+        len: usize,
+        copy: impl FnOnce(DevicePtr, usize) -> Result<Event, DeviceError>,
+    ) -> Result<(), DeviceError> {
+        match memory.range()? {
+            (_, bytes) if bytes != len * size_of::<T>() => {
+                Err(DeviceError::InvalidArgument(format!(
+                    "the device memory has {} elements, and the slice {len}",
+                    bytes / size_of::<T>()
+                )))
+            }
+            (_, 0) => Ok(()),
+            (start, bytes) => {
+                self.accelerator.check_memory(start, bytes)?;
+                copy(start, bytes)?.wait().map_err(failed("clWaitForEvents"))
+            }
+        }
+    }
+}
+
+/// Device memory from [`Session::alloc`], which is freed when dropped. It may outlive the session.
+#[derive(Debug)]
+pub struct Memory<T> {
+    owned: Option<OwnedMemory>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T> Memory<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+impl<T: Pod> DeviceMemory<OpenCl> for Memory<T> {
+    type Element = T;
+}
+
+impl<T: Pod> DeviceMemoryMut<OpenCl> for Memory<T> {}
+
+// SAFETY: it owns the range.
+unsafe impl<T: Pod> RawMemory<OpenCl> for Memory<T> {
+    fn range(&self) -> Result<(DevicePtr, usize), DeviceError> {
+        let start = self.owned.as_ref().map(OwnedMemory::start).unwrap_or_default();
+        Ok((start, self.len * size_of::<T>()))
+    }
+}
