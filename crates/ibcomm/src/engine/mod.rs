@@ -29,7 +29,7 @@ use self::ranges::Name;
 use self::session::Session;
 use crate::call::{Call, Operation};
 use crate::startup::{Job, Member};
-use crate::{Buffer, Error, Result, Stats};
+use crate::{Buffer, DeviceError, Error, Result, Stats};
 
 /// How long a communicator that is dropped waits for the other ranks to close too.
 const PATIENCE_WHEN_DROPPED: Duration = Duration::from_secs(1);
@@ -138,8 +138,8 @@ impl Engine {
             } else {
                 0
             };
-            let start =
-                make_room(scratch, session, bytes).map_err(|error| session.refuse(call, error))?;
+            let start = make_room(scratch, session, bytes)
+                .map_err(|error| session.give_up(links, error))?;
             region(start, bytes, partial_size, true)
         };
 
@@ -174,7 +174,7 @@ impl Engine {
         let (route, cached) =
             planner.route(call, in_place).map_err(|error| session.refuse(call, error))?;
         let stage = stage_for(stages, device, &session.control.shared.job)
-            .map_err(|error| session.refuse(call, error))?;
+            .map_err(|error| session.give_up(links, error))?;
         let job = DeviceJob {
             buffers,
             bytes: call.bytes,
@@ -183,9 +183,15 @@ impl Engine {
             may_lend: route.may_lend,
         };
         let is_chunk_fixed = session.control.shared.job.settings.chunk_size.is_some();
-        let shape = stage
-            .fit(&job, &cached.schedule, route.shape, is_chunk_fixed)
-            .map_err(|error| session.refuse(call, error.into()))?;
+        let shape =
+            stage.fit(&job, &cached.schedule, route.shape, is_chunk_fixed).map_err(|error| {
+                match error {
+                    DeviceError::InvalidArgument(_) | DeviceError::Unsupported(_) => {
+                        session.refuse(call, error.into())
+                    }
+                    _ => session.give_up(links, error.into()),
+                }
+            })?;
 
         let Some(stamp) = begin(session, links, route, cached)? else { return Ok(()) };
         let waiting = Waiting { call: &route.call, stamp, peers: cached.schedule.peers() };
@@ -247,7 +253,11 @@ fn stage_for<'a>(
         // A link carries one offer of device memory, which goes to the first device that is used.
         let options =
             StageOptions { ipc: job.settings.stage.ipc && stages.is_empty(), ..job.settings.stage };
-        stages.push(Stage::new::<Error>(device.clone(), &job.pool, options)?);
+        let stage = Stage::new::<Error>(device.clone(), &job.pool, options).map_err(|error| {
+            let what = "could not set up its work memory (IBCOMM_WORK_GPU_MEMORY_SIZE) and streams";
+            Error::new(error.kind(), format_args!("{}: {what}: {error}", device.name()))
+        });
+        stages.push(stage?);
     }
     Ok(&mut stages[index])
 }

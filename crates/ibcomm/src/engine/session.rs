@@ -97,6 +97,14 @@ impl Session {
         self.control.shared.check().err().unwrap_or(error)
     }
 
+    /// Fails the communicator, since this rank lacks the means for a call that others may be in.
+    #[cold]
+    pub(super) fn give_up(&mut self, links: &mut Links, error: Error) -> Error {
+        let error = self.control.shared.fail(error);
+        links.revoke_all();
+        error
+    }
+
     /// Waits until the call's links are open, which takes only the peers' control threads.
     #[cold]
     pub(super) fn connect(
@@ -202,7 +210,9 @@ impl Session {
             Fault::Peer(PeerFault::Link(peer, LinkError::Disconnected)) => {
                 self.mourn(peer, "the link has ended", waiting)
             }
-            Fault::Peer(PeerFault::Stamp(peer, theirs)) if !self.await_explanation(peer, waiting) => {
+            Fault::Peer(PeerFault::Stamp(peer, theirs))
+                if !self.await_explanation(peer, waiting) =>
+            {
                 let shared = &*self.control.shared;
                 shared.fail(diagnosis::mismatch(shared, waiting, peer, theirs));
             }

@@ -48,7 +48,7 @@ impl Job {
     }
 
     /// Gives `body` a communicator, and closes that afterwards.
-    pub fn run(self, body: impl FnOnce(&mut Communicator)) -> Logs {
+    pub fn run(self, body: impl FnOnce(&mut Communicator)) -> Vec<String> {
         self.run_bare(|_| {
             let mut comm = Communicator::from_env().unwrap();
             body(&mut comm);
@@ -56,12 +56,13 @@ impl Job {
         })
     }
 
-    /// Gives `body` only its rank.
-    pub fn run_bare(self, body: impl FnOnce(usize)) -> Logs {
+    /// Gives `body` only its rank. Returns what each rank printed, or nothing to a rank of a later
+    /// job that is passing by.
+    pub fn run_bare(self, body: impl FnOnce(usize)) -> Vec<String> {
         let job = JOBS_SO_FAR.replace(JOBS_SO_FAR.get() + 1).to_string();
         match env::var(JOB) {
             Err(_) => self.launch(&job),
-            Ok(own) if own != job => Logs(None),
+            Ok(own) if own != job => Vec::new(),
             Ok(_) => {
                 tracing_subscriber::fmt().with_writer(std::io::stderr).init();
                 let rank = env::var("IBCOMM_RANK").unwrap().parse().unwrap();
@@ -72,7 +73,7 @@ impl Job {
         }
     }
 
-    fn launch(&self, job: &str) -> Logs {
+    fn launch(&self, job: &str) -> Vec<String> {
         let directory = tempfile::tempdir().unwrap();
         let directory = directory.path();
         let mut ranks = Ranks((0..self.ranks).map(|r| self.spawn(job, r, directory)).collect());
@@ -97,7 +98,7 @@ impl Job {
                 logs.join("\n-- next rank --\n"),
             );
         }
-        Logs(Some(logs))
+        logs
     }
 
     fn spawn(&self, job: &str, rank: usize, directory: &Path) -> Child {
@@ -129,16 +130,7 @@ impl Drop for Ranks {
     }
 }
 
-/// What each rank printed.
-pub struct Logs(Option<Vec<String>>);
-
-impl Logs {
-    /// Does nothing in a rank of a later job, which is only passing by.
-    pub fn check(self, check: impl FnOnce(&[String])) {
-        self.0.map(|logs| check(&logs));
-    }
-}
-
+#[allow(dead_code, reason = "for the tests of SDKs")]
 pub fn is_rank() -> bool {
     env::var_os(JOB).is_some()
 }
@@ -168,7 +160,7 @@ pub fn raise(signal: rustix::process::Signal) {
 }
 
 /// Says that a test is skipped, unless `what` was asked for.
-#[cfg(any(feature = "cuda", feature = "opencl", feature = "verbs"))]
+#[allow(dead_code, reason = "for the tests of SDKs")]
 pub fn skip(what: &str, why: impl std::fmt::Display) {
     let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
     let is_required = required.split(',').any(|name| [what, "all"].contains(&name.trim()));

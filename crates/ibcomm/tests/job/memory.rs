@@ -53,11 +53,11 @@ pub trait Memory {
 macro_rules! dispatch {
     ($comm:expr, $call:expr, $input:expr, $output:expr) => {
         match $call {
-            Call::Allreduce(op) => $comm.allreduce($input, $output, op),
-            Call::AllreduceInPlace(op) => $comm.allreduce_in_place($output, op),
-            Call::Broadcast(root) => $comm.broadcast($output, root),
-            Call::Send(to) => $comm.send($input, to),
-            Call::Recv(from) => $comm.recv($output, from),
+            $crate::memory::Call::Allreduce(op) => $comm.allreduce($input, $output, op),
+            $crate::memory::Call::AllreduceInPlace(op) => $comm.allreduce_in_place($output, op),
+            $crate::memory::Call::Broadcast(root) => $comm.broadcast($output, root),
+            $crate::memory::Call::Send(to) => $comm.send($input, to),
+            $crate::memory::Call::Recv(from) => $comm.recv($output, from),
         }
     };
 }

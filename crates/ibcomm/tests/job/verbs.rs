@@ -1,1 +1,78 @@
+//! Jobs over a verbs device, which may be Soft-RoCE.
 
+use ibcomm::{Communicator, ErrorKind, LinkKind, Op, bf16};
+
+use crate::harness::{Job, assert_fails, is_rank, skip};
+use crate::matrix::{self, each_algorithm, every_call, peers};
+use crate::memory::Host;
+
+/// A job whose ranks use only verbs, if there is a device.
+pub fn job(ranks: usize) -> Option<Job> {
+    if !is_rank()
+        && let Err(why) = Communicator::builder().transport([LinkKind::Verbs]).build()
+    {
+        skip("verbs", why);
+        return None;
+    }
+    Some(Job::of(ranks).set("IBCOMM_TRANSPORT", "verbs"))
+}
+
+#[test]
+fn every_call_on_three_ranks() {
+    let Some(job) = job(3) else { return };
+    job.run_bare(|_| {
+        every_call(&Host::Either, 200 << 10, |comm| {
+            assert!(peers(comm).all(|peer| comm.link_to(peer) == Some(LinkKind::Verbs)));
+        });
+    });
+}
+
+#[test]
+fn all_three_links_mix_in_one_job() {
+    let Some(job) = job(4) else { return };
+    let links = ["shm,verbs,tcp", "shm,tcp", "verbs,tcp", "shm,verbs,tcp"];
+    let job = (0..4).fold(job, |job, rank| job.set_on(rank, "IBCOMM_TRANSPORT", links[rank]));
+    job.run_bare(|rank| {
+        each_algorithm(Communicator::builder, |comm| {
+            matrix::allreduce::<bf16>(comm, &Host::Either, Op::Sum, 50_001);
+            match rank {
+                1 => assert_eq!(comm.link_to(0), Some(LinkKind::Shm)),
+                2 => assert_eq!(
+                    [0, 1].map(|peer| comm.link_to(peer).unwrap()),
+                    [LinkKind::Verbs, LinkKind::Tcp]
+                ),
+                _ => {}
+            }
+        });
+    });
+}
+
+#[test]
+fn a_warm_call_on_buffers_registers_and_copies_nothing() {
+    let Some(job) = job(2) else { return };
+    job.set("IBCOMM_ALGORITHM", "ring").run(|comm| {
+        let (input, mut output) = (comm.alloc(1 << 18).unwrap(), comm.alloc(1 << 18).unwrap());
+        let mut call = || {
+            comm.allreduce::<f32>(&input, &mut output, Op::Sum).unwrap();
+            comm.stats()
+        };
+        let (cold, warm) = (call(), call());
+        assert!(cold.registrations > 0 && warm.registrations == cold.registrations);
+        assert_eq!((warm.sent_bytes, warm.copied_bytes), (2 << 20, 0));
+        assert!(warm.most_in_flight > 1);
+    });
+}
+
+#[test]
+fn a_rank_that_is_killed_is_named() {
+    let Some(job) = job(3) else { return };
+    crate::failures::check_death(job, 1, 50_000, || Host::Either);
+}
+
+#[test]
+fn a_gid_that_does_not_exist_is_named() {
+    let Some(job) = job(2) else { return };
+    job.set("IBCOMM_GID_INDEX", 250).run_bare(|_| {
+        assert_fails(Communicator::from_env(), ErrorKind::Transport, &["GID", "250"]);
+    });
+}

@@ -1,0 +1,145 @@
+//! CUDA memory, on a GPU or against the stand-in for its driver.
+
+use std::ffi::{CStr, c_char};
+
+use ibcomm::cuda::cust::memory::{AsyncCopyDestination, DeviceBuffer, LockedBuffer};
+use ibcomm::cuda::cust::prelude::{CopyDestination, Stream, StreamFlags};
+use ibcomm::{Communicator, ErrorKind, Op};
+
+use super::{Device, WORK_MEMORY};
+use crate::harness::{Job, assert_fails};
+use crate::matrix::{self, every_call};
+use crate::memory::{Call, Memory};
+
+super::test_device!(cuda);
+
+/// One of the stand-in's counters, which a real driver does not have.
+fn count(name: &CStr) -> Option<u64> {
+    type Count = unsafe extern "C" fn(*const c_char) -> u64;
+    // SAFETY: only the stand-in has this symbol, and gives it that type.
+    unsafe {
+        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"ibcomm_stand_in_count".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, Option<Count>>(symbol).map(|f| f(name.as_ptr()))
+    }
+}
+
+fn has_stand_in() -> bool {
+    count(c"pins")
+        .or_else(|| {
+            println!("skipped: it needs the stand-in for the CUDA driver");
+            None
+        })
+        .is_some()
+}
+
+/// How many bytes of some large calls peers read straight from this rank's device.
+fn lent_bytes(comm: &mut Communicator) -> u64 {
+    let session = Session::of(comm.rank());
+    matrix::allreduce::<f32>(comm, &session, Op::Sum, 300_001);
+    comm.stats().device_lent_bytes
+}
+
+#[test]
+fn ranks_on_one_host_read_each_others_memory() {
+    if Session::exists() {
+        Job::of(2).run(|comm| assert!(lent_bytes(comm) >= 4 * 300_000));
+    }
+}
+
+#[test]
+fn every_call_with_ipc_turned_off() {
+    if Session::exists() {
+        Job::of(2).set_on(1, "IBCOMM_GPU_IPC", "off").run_bare(|rank| {
+            let none_lent = |comm: &Communicator| assert_eq!(comm.stats().device_lent_bytes, 0);
+            every_call(&Session::of(rank), 5 << 20, none_lent);
+        });
+    }
+}
+
+#[test]
+fn refused_ipc_falls_back_to_staging_with_a_warning() {
+    if has_stand_in() {
+        for refusal in ["IBCOMM_STAND_IN_NO_IPC_EXPORT", "IBCOMM_STAND_IN_NO_IPC_IMPORT"] {
+            let logs = Job::of(2).set(refusal, 1).run(|comm| assert_eq!(lent_bytes(comm), 0));
+            for log in logs.iter() {
+                assert_eq!(log.matches("staged through host memory").count(), 1, "{log}");
+            }
+        }
+    }
+}
+
+#[test]
+fn ranks_on_gpus_of_their_own() {
+    if has_stand_in() {
+        let job = Job::of(3).set("IBCOMM_STAND_IN_GPUS", 3);
+        job.run(|comm| assert_ne!(lent_bytes(comm), 0));
+    }
+}
+
+#[test]
+fn a_call_on_cust_buffers_follows_the_work_on_its_stream() {
+    if !Session::exists() {
+        return;
+    }
+    Job::of(2).run(|comm| {
+        let _context = ibcomm::cuda::cust::quick_init().unwrap();
+        let stream = Stream::new(StreamFlags::NON_BLOCKING, None).unwrap();
+        let (zeros, len) = (LockedBuffer::new(&0_i32, 1 << 20).unwrap(), 1 << 20);
+        let mut data = DeviceBuffer::from_slice(&zeros).unwrap();
+        for round in 1..=4 {
+            let values = LockedBuffer::new(&round, len).unwrap();
+            for source in [&zeros; 12].into_iter().chain([&values]) {
+                // SAFETY: the call below returns only after these copies.
+                unsafe { data.async_copy_from(source, &stream) }.unwrap();
+            }
+            comm.on(&stream).allreduce_in_place(&mut data, Op::Sum).unwrap();
+            let mut totals = vec![0; len];
+            data.copy_to(&mut totals).unwrap();
+            assert!(totals == vec![2 * round; len]);
+        }
+    });
+}
+
+#[test]
+fn a_warm_call_asks_the_driver_for_no_resource() {
+    if !has_stand_in() {
+        return;
+    }
+    for ipc in ["on", "off"] {
+        Job::of(2).set("IBCOMM_GPU_IPC", ipc).set(WORK_MEMORY, "4M").run(|comm| {
+            let session = Session::of(comm.rank());
+            let mut data = session.alloc::<ibcomm::bf16>(1 << 20).unwrap();
+            let mut call = |len| {
+                let mut data = ViewMut::new(&mut data).unwrap().slice(..len).unwrap();
+                comm.on(session.stream()).allreduce_in_place(&mut data, Op::Sum).unwrap();
+                [c"allocations", c"pins", c"kernel_loads", c"streams", c"events", c"ipc_opens"]
+                    .map(count)
+            };
+            call(1);
+            assert_eq!(call(1), call(1 << 20));
+            assert_eq!(count(c"device_synchronizations"), Some(0));
+        });
+    }
+}
+
+/// The stand-in ends a process that frees memory with work still queued, or still open in a peer.
+#[test]
+fn a_driver_error_at_any_point_fails_every_rank_cleanly() {
+    if !has_stand_in() {
+        return;
+    }
+    for failure in ["cuLaunchKernel:1", "cuLaunchKernel:5", "cuMemcpyDtoDAsync:4", "cuEventQuery:9"]
+    {
+        let job = Job::of(2).set(WORK_MEMORY, "2M").set_on(1, "IBCOMM_STAND_IN_FAIL", failure);
+        job.run_bare(|rank| {
+            let mut comm = Communicator::from_env().unwrap();
+            let outcome = Session::of(0).try_call(
+                &mut comm,
+                Call::Allreduce(Op::Sum),
+                &[1; 1 << 18].to_vec(),
+            );
+            let kind = if rank == 1 { ErrorKind::Device } else { ErrorKind::PeerFailed };
+            assert_fails(outcome, kind, &[&failure[..failure.len() - 2]]);
+        });
+    }
+}

@@ -1,0 +1,180 @@
+//! Calls on device memory. What is the same for every kind of device is written once, here.
+
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "opencl")]
+mod opencl;
+
+use ibcomm::{Communicator, ErrorKind, Op, bf16};
+
+use crate::data::{assert_same_bits, reduced, wild};
+use crate::harness::{Job, assert_fails};
+use crate::matrix::{self, each_algorithm, every_call};
+use crate::memory::{Call, Host, Memory};
+
+const WORK_MEMORY: &str = "IBCOMM_WORK_GPU_MEMORY_SIZE";
+
+trait Device: Memory {
+    /// The device of this rank.
+    fn of(rank: usize) -> Self;
+
+    /// Whether there is one. If not, the test is skipped.
+    fn exists() -> bool;
+}
+
+/// Makes `$module`'s session a [`Device`], and a test of each of this module's checks.
+macro_rules! test_device {
+    ($module:ident) => {
+        use ibcomm::$module::{Session, View, ViewMut};
+
+        impl super::Device for Session {
+            fn of(rank: usize) -> Self {
+                Self::open(rank).unwrap()
+            }
+
+            fn exists() -> bool {
+                let skip = |why| crate::harness::skip(stringify!($module), why);
+                crate::harness::is_rank() || Self::open(0).map_err(skip).is_ok()
+            }
+        }
+
+        impl crate::memory::Memory for Session {
+            fn make<T: ibcomm::Element>(
+                &self,
+                comm: &mut ibcomm::Communicator,
+                call: crate::memory::Call,
+                [input, output]: [&mut [T]; 2],
+                range: std::ops::Range<usize>,
+            ) -> ibcomm::Result<()> {
+                let (mut from, mut to) = (self.alloc(input.len())?, self.alloc(output.len())?);
+                self.upload(&mut from, input)?;
+                self.upload(&mut to, output)?;
+                let source = View::new(&from)?.slice(range.clone())?;
+                let mut target = ViewMut::new(&mut to)?.slice(range)?;
+                crate::memory::dispatch!(comm.on(self.stream()), call, &source, &mut target)?;
+                self.download(&from, input)?;
+                Ok(self.download(&to, output)?)
+            }
+        }
+
+        #[test]
+        fn a_warm_call_takes_no_more_memory() {
+            use super::Device;
+            if !Session::exists() {
+                return;
+            }
+            crate::harness::Job::of(2).set(super::WORK_MEMORY, "4M").run(|comm| {
+                let session = Session::of(comm.rank());
+                let mut data = session.alloc::<f32>(2 << 20).unwrap();
+                let mut held = |len| {
+                    let mut data = ViewMut::new(&mut data).unwrap().slice(..len).unwrap();
+                    comm.on(session.stream()).allreduce_in_place(&mut data, ibcomm::Op::Sum).unwrap();
+                    comm.stats().pool_bytes
+                };
+                assert_eq!(held(10), held(2 << 20));
+            });
+        }
+
+        super::test_device!(
+            every_type_and_op,
+            every_call_over_shared_memory,
+            every_call_over_tcp,
+            #[cfg(feature = "verbs")]
+            every_call_over_verbs,
+            calls_far_longer_than_the_work_memory,
+            host_and_device_ranks_meet,
+            more_sources_than_one_kernel_takes,
+            a_rank_that_is_killed_is_named,
+            work_memory_that_cannot_be_had_is_an_error,
+        );
+    };
+    ($($(#[$condition:meta])* $check:ident,)*) => {
+        $($(#[$condition])* #[test]
+        fn $check() {
+            if <Session as super::Device>::exists() {
+                super::$check::<Session>();
+            }
+        })*
+    };
+}
+use test_device;
+
+fn every_type_and_op<D: Device>() {
+    Job::of(3).set("IBCOMM_ALGORITHM", "ring").run(|comm| {
+        matrix::every_type_and_op(comm, &D::of(comm.rank()), 531);
+    });
+}
+
+fn every_call_in<D: Device>(job: Job, longest: usize) {
+    job.run_bare(|rank| every_call(&D::of(rank), longest, |_| {}));
+}
+
+fn every_call_over_shared_memory<D: Device>() {
+    every_call_in::<D>(Job::of(1), 100 << 10);
+    every_call_in::<D>(Job::of(2).set("IBCOMM_NUM_CUDA_STREAM", 1), 100 << 10);
+    every_call_in::<D>(Job::of(3).set(WORK_MEMORY, "16M"), 1 << 20);
+}
+
+fn every_call_over_tcp<D: Device>() {
+    every_call_in::<D>(Job::of(3).set("IBCOMM_TRANSPORT", "tcp").set(WORK_MEMORY, "16M"), 1 << 20);
+}
+
+#[cfg(feature = "verbs")]
+fn every_call_over_verbs<D: Device>() {
+    if let Some(job) = crate::verbs::job(2) {
+        every_call_in::<D>(job.set(WORK_MEMORY, "8M"), 300 << 10);
+    }
+}
+
+fn calls_far_longer_than_the_work_memory<D: Device>() {
+    Job::of(3).set(WORK_MEMORY, "1M").set("IBCOMM_CHUNKSIZE", "8k").run_bare(|rank| {
+        let device = D::of(rank);
+        each_algorithm(Communicator::builder, |comm| {
+            matrix::allreduce::<bf16>(comm, &device, Op::Sum, (1 << 20) + 1);
+        });
+    });
+}
+
+/// Each rank changes between host and device memory from call to call, out of step with the others.
+fn host_and_device_ranks_meet<D: Device>() {
+    Job::of(3).set(WORK_MEMORY, "16M").run_bare(|rank| {
+        let device = D::of(rank);
+        each_algorithm(Communicator::builder, |comm| {
+            for (turn, len) in [5, 70_001, 3000, 70_001, 0, 1].into_iter().enumerate() {
+                let (input, call) = (wild::<bf16>(rank, len), Call::Allreduce(Op::Sum));
+                let on_hosts = Host::Either.call(comm, call, &input);
+                let mixed = match (rank + turn) % 3 {
+                    0 => Host::Either.call(comm, call, &input),
+                    _ => device.call(comm, call, &input),
+                };
+                assert_same_bits(&mixed, &on_hosts, (turn, len));
+            }
+        });
+    });
+}
+
+fn more_sources_than_one_kernel_takes<D: Device>() {
+    Job::of(10).set("IBCOMM_REPRODUCIBLE", 1).set(WORK_MEMORY, "8M").run(|comm| {
+        let device = D::of(comm.rank());
+        let inputs: Vec<_> = (0..10).map(|rank| wild::<bf16>(rank, 20_011)).collect();
+        for call in [Call::Allreduce(Op::Avg), Call::AllreduceInPlace(Op::Avg)] {
+            let got = device.call(comm, call, &inputs[comm.rank()]);
+            assert_same_bits(&got, &reduced(Op::Avg, &inputs), call);
+        }
+    });
+}
+
+fn a_rank_that_is_killed_is_named<D: Device>() {
+    crate::failures::check_death(Job::of(3).set(WORK_MEMORY, "4M"), 1, 1 << 20, || D::of(0));
+}
+
+fn work_memory_that_cannot_be_had_is_an_error<D: Device>() {
+    Job::of(2).set_on(1, WORK_MEMORY, "64T").run_bare(|rank| {
+        let mut comm = Communicator::from_env().unwrap();
+        let outcome = D::of(rank).try_call(&mut comm, Call::Allreduce(Op::Sum), &[1_f32]);
+        match rank {
+            1 => assert_fails(outcome, ErrorKind::Device, &["memory", WORK_MEMORY]),
+            _ => assert_fails(outcome, ErrorKind::PeerFailed, &["rank 1", WORK_MEMORY]),
+        };
+    });
+}

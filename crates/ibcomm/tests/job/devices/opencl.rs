@@ -1,0 +1,3 @@
+//! OpenCL memory.
+
+super::test_device!(opencl);
