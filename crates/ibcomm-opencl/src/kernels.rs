@@ -231,7 +231,8 @@ fn compile(on: &Accelerator, data_type: DataType) -> Result<Program, DeviceError
     if on.arithmetic.can_divide_exactly() {
         options.push("-cl-fp32-correctly-rounded-divide-sqrt".to_owned());
     }
-    let sources = [ACCESS, if data_type.is_float() { FLOAT } else { INTEGER }, FOLD];
-    Program::create_and_build_from_sources(&on.context, &sources, &options.join(" "))
+    // One string, since `cl3` hands the driver bad pointers for any after the first.
+    let source = [ACCESS, if data_type.is_float() { FLOAT } else { INTEGER }, FOLD].concat();
+    Program::create_and_build_from_source(&on.context, &source, &options.join(" "))
         .map_err(|cause| DeviceError::Driver { call: "clBuildProgram", cause })
 }
