@@ -184,6 +184,10 @@ impl Pool {
         let rooms = state.arenas.iter().map(|arena| arena.free.largest()).enumerate();
         match rooms.filter(|&(_, room)| room >= bytes).min_by_key(|&(_, room)| room) {
             Some((index, _)) => Ok(index),
+            // Refused before anything is released, so that warm memory stays warm.
+            None if state.busy_bytes() + bytes > self.0.limit => {
+                Err(self.over_limit(state, bytes as u128))
+            }
             None => {
                 // First, so that no locator trusts an address that is about to be unmapped.
                 self.0.generation.fetch_add(1, Ordering::SeqCst);
@@ -197,8 +201,8 @@ impl Pool {
     fn grow(&self, state: &mut State, bytes: usize) -> Result<(), PoolError> {
         let allowed = (self.0.limit - state.stats.held) / page_size() * page_size();
         let size = bytes.max(SMALLEST_SEGMENT.min(allowed));
-        let place = (size <= allowed).then(|| state.file_space.take(size)).flatten();
-        let place = place.ok_or_else(|| self.over_limit(state, bytes as u128))?;
+        let place =
+            state.file_space.take(size).ok_or_else(|| self.over_limit(state, bytes as u128))?;
         let segment = Segment::new(&self.0.file, place.start, size, self.0.registrar.as_deref())
             .inspect_err(|_| state.file_space.give_back(place))?;
         state.stats.held += size;
@@ -209,11 +213,22 @@ impl Pool {
     }
 }
 
+impl Arena {
+    fn is_idle(&self) -> bool {
+        self.free.largest() == self.segment.mapping.size()
+    }
+}
+
 impl State {
+    /// The size of the segments that hold a live buffer.
+    fn busy_bytes(&self) -> usize {
+        let busy = self.arenas.iter().filter(|arena| !arena.is_idle());
+        busy.map(|arena| arena.segment.mapping.size()).sum()
+    }
+
     /// Called before growing: a segment that is wholly free has then proved too small.
     fn release_idle_segments(&mut self) {
-        let idle = |arena: &mut Arena| arena.free.largest() == arena.segment.mapping.size();
-        for Arena { segment, .. } in self.arenas.extract_if(.., idle) {
+        for Arena { segment, .. } in self.arenas.extract_if(.., |arena| arena.is_idle()) {
             self.stats.held -= segment.mapping.size();
             let start = segment.file_offset;
             self.file_space.give_back(start..start + segment.mapping.size());

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ibcomm_pool::{Keys, MemoryKind, Pool, Region, Registrar, Registration};
 
@@ -51,7 +51,8 @@ impl Ledger {
     }
 
     pub fn books(&self) -> MutexGuard<'_, Books> {
-        self.0.lock().unwrap()
+        // A failed assertion poisons the lock, and dropping the pool then takes it again.
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The keys of the live registration that holds all of `range`.
