@@ -127,10 +127,16 @@ struct Fold {
     }
 };
 
-// `__grid_constant__` lets the sources be indexed in place, with no copy in local memory.
+// Lets the sources be indexed in place, with no copy in local memory. Older GPUs lack it.
+#if __CUDA_ARCH__ >= 700
+#define IBCOMM_IN_PLACE __grid_constant__
+#else
+#define IBCOMM_IN_PLACE
+#endif
+
 #define IBCOMM_KERNEL(name, Format, Wide, Operation)                    \
     extern "C" __global__ void __launch_bounds__(FOLD_THREADS)          \
-        ibcomm_fold_##name(const __grid_constant__ FoldArguments arguments) { \
+        ibcomm_fold_##name(const IBCOMM_IN_PLACE FoldArguments arguments) { \
         Fold<Format, Wide, Operation>{arguments}.run();                 \
     }
 

@@ -92,7 +92,9 @@ impl Kernels {
         let (function, threads) = (function.0, sys::FOLD_THREADS);
         // SAFETY: each kernel takes one `FoldArguments`, which the driver copies before it returns.
         Ok(unsafe {
-            call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, extra))
+            call!(cuLaunchKernel(
+                function, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, extra
+            ))
         }?)
     }
 }

@@ -99,7 +99,8 @@ impl Launch {
         }
 
         // Packs need every operand to reach a pack's boundary after the same number of elements.
-        let head_of = |address: u64, partial| (address / width(partial) as u64).wrapping_neg() % lanes;
+        let head_of =
+            |address: u64, partial| (address / width(partial) as u64).wrapping_neg() % lanes;
         let head = head_of(output.offset, finish.is_none());
         let mut in_step = true;
         for (bit, address, partial) in operands {

@@ -43,7 +43,9 @@ impl Pin {
             Entry::Vacant(unknown) => {
                 let _entered = context.enter()?;
                 // SAFETY: the caller vouches for the pages.
-                unsafe { call!(cuMemHostRegister_v2(start, len, sys::CU_MEMHOSTREGISTER_PORTABLE)) }?;
+                unsafe {
+                    call!(cuMemHostRegister_v2(start, len, sys::CU_MEMHOSTREGISTER_PORTABLE))
+                }?;
                 let context = context.clone();
                 unknown.insert(Registration { pins: 1, start: Handle(start), context });
             }

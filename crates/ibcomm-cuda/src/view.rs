@@ -33,7 +33,9 @@ impl<T: Pod> Span<T> {
         let Self { address, len, .. } = self;
         let refuse = |why: &str| {
             let element = std::any::type_name::<T>();
-            DeviceError::InvalidArgument(format!("{len} elements of {element} at {address:#x} {why}"))
+            DeviceError::InvalidArgument(format!(
+                "{len} elements of {element} at {address:#x} {why}"
+            ))
         };
         let bytes = (len.checked_mul(size_of::<T>()))
             .filter(|&bytes| address.checked_add(bytes as u64).is_some())
@@ -66,7 +68,8 @@ impl<T: Pod> Span<T> {
     fn cast<U: Pod>(self) -> Result<Span<U>, DeviceError> {
         let (_, bytes) = self.range()?;
         if bytes.checked_rem(size_of::<U>()) != Some(0) {
-            let why = format!("{bytes} bytes are no whole number of {}", std::any::type_name::<U>());
+            let why =
+                format!("{bytes} bytes are no whole number of {}", std::any::type_name::<U>());
             return Err(DeviceError::InvalidArgument(why));
         }
         let cast = Span::new(self.address, bytes / size_of::<U>());

@@ -14,12 +14,10 @@
 #undef __global__
 #undef __device__
 #undef __forceinline__
-#undef __grid_constant__
 #undef __launch_bounds__
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __grid_constant__
 #define __launch_bounds__(threads)
 
 using namespace stand_in;

@@ -125,7 +125,9 @@ pub fn flags(options: &Options, toolkit: Version) -> Result<Vec<String>, OptionE
     let architectures = options.architectures.flags(toolkit, options.lto);
     let architectures = architectures.map_err(|problem| OptionError { variable: ARCH, problem })?;
 
-    let mut flags = vec!["-fatbin".to_owned(), "-std=c++17".to_owned(), "--threads=0".to_owned()];
+    // Compression makes the embedded kernels a sixth of the size.
+    let always = ["-fatbin", "-Xfatbin=-compress-all", "-std=c++17", "--threads=0"];
+    let mut flags = always.map(str::to_owned).to_vec();
     flags.extend(architectures);
     flags.extend(options.max_registers.map(|count| format!("--maxrregcount={count}")));
     let timings = format!("--time={TIMINGS_FILE}");

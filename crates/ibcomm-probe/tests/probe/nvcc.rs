@@ -18,7 +18,8 @@ fn code(toolkit: Version, settings: &[(&str, &str)]) -> String {
 
 #[test]
 fn the_default_keeps_the_cpus_bits() {
-    let expected = "-fatbin -std=c++17 --threads=0 -gencode=arch=compute_90,code=sm_90 \
+    let expected = "-fatbin -Xfatbin=-compress-all -std=c++17 --threads=0 \
+                    -gencode=arch=compute_90,code=sm_90 \
                     --fmad=false --ftz=false --prec-div=true --generate-line-info";
     assert_eq!(flags(CUDA_13, &[("ARCH", "90-real")]).unwrap().join(" "), expected);
 }
