@@ -11,13 +11,23 @@ pub const PEER_FAILED: u8 = 6;
 /// An error with an exit code of its own.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Failure {
-    pub code: u8,
-    pub message: String,
+struct Failure {
+    code: u8,
+    message: String,
+    is_shared: bool,
 }
 
-pub fn with_code(code: u8, message: impl Into<String>) -> anyhow::Error {
-    Failure { code, message: message.into() }.into()
+pub fn with_code(code: u8, message: String) -> anyhow::Error {
+    Failure { code, message, is_shared: false }.into()
+}
+
+/// A failure that all ranks know of, so that one report is enough.
+pub fn shared(code: u8, message: String) -> anyhow::Error {
+    Failure { code, message, is_shared: true }.into()
+}
+
+pub fn is_shared(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|failure: &Failure| failure.is_shared)
 }
 
 #[cfg(not(all(feature = "cuda", feature = "opencl", feature = "verbs")))]

@@ -1,9 +1,10 @@
 //! `ibcomm info`.
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use ibcomm::Launch;
 use ibcomm_bootstrap::internal::{host_name, interfaces};
 use ibcomm_transport::internal::can_read_own_memory;
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Resource, getrlimit};
 
 use crate::memory::Device;
@@ -48,8 +49,7 @@ fn launcher() -> Result<Vec<String>> {
 }
 
 fn shared_memory() -> Result<Vec<String>> {
-    let probe = rustix::fs::memfd_create("ibcomm", rustix::fs::MemfdFlags::CLOEXEC);
-    anyhow::Context::context(probe, "memfd_create failed")?;
+    memfd_create("ibcomm", MemfdFlags::CLOEXEC).context("memfd_create failed")?;
     Ok(vec![match can_read_own_memory() {
         true => "available".to_owned(),
         false => "available, but process_vm_readv is refused: slices are copied twice".to_owned(),
@@ -69,7 +69,7 @@ fn verbs() -> Result<Vec<String>> {
 
 fn tcp() -> Result<Vec<String>> {
     let found = interfaces()?;
-    anyhow::ensure!(!found.is_empty(), "no network interface is up");
+    ensure!(!found.is_empty(), "no network interface is up");
     Ok(found.iter().map(|it| format!("{} {}/{}", it.name, it.address, it.prefix_len)).collect())
 }
 

@@ -7,9 +7,8 @@ use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use ibcomm::{Algorithm, Builder, Communicator, Launch, LinkKind, Op};
 
-use crate::failure::{self, Failure};
 use crate::memory::{Arrays, Device, Memory, Place, Shape};
-use crate::{launch, output};
+use crate::{failure, launch, output};
 
 const DEFAULT_RANKS: usize = 2;
 const LINKS: [LinkKind; 3] = [LinkKind::Shm, LinkKind::Verbs, LinkKind::Tcp];
@@ -93,24 +92,19 @@ impl Job {
     }
 }
 
-/// A failure that all ranks know of, so that one report is enough.
-#[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct Shared(pub Failure);
-
-pub fn shared(code: u8, message: String) -> anyhow::Error {
-    Shared(Failure { code, message }).into()
-}
-
 fn finish(comm: Communicator, outcome: Result<()>) -> Result<u8> {
-    let Err(error) = outcome else { return Ok(comm.close().map(|()| 0)?) };
-    let Shared(failure) = error.downcast()?;
-    // A launcher may end the job when one rank exits, and none does before rank 0 has closed.
-    if comm.rank() == 0 {
-        output::complain(&failure);
+    match outcome {
+        Ok(()) => Ok(comm.close().map(|()| 0)?),
+        Err(error) if failure::is_shared(&error) => {
+            // A launcher may end the job when one rank exits, and none does until rank 0 closes.
+            if comm.rank() == 0 {
+                failure::report(&error);
+            }
+            _ = comm.close();
+            Ok(failure::code(&error))
+        }
+        Err(error) => Err(error),
     }
-    _ = comm.close();
-    Ok(failure.code)
 }
 
 /// One rank, with its device.
@@ -167,5 +161,8 @@ pub fn agree<T>(comm: &mut Communicator, outcome: Result<T>) -> Result<T> {
         0 => String::new(),
         more => format!(" (and {more} more)"),
     };
-    Err(shared(code as u8, format!("rank {first}{others}: {}", String::from_utf8_lossy(&text))))
+    Err(failure::shared(
+        code as u8,
+        format!("rank {first}{others}: {}", String::from_utf8_lossy(&text)),
+    ))
 }

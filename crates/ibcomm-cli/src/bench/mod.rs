@@ -9,8 +9,8 @@ use ibcomm::{Communicator, DataType};
 
 use crate::collective::{Case, Collective};
 use crate::memory::{Array, Arrays, Device, Memory, Shape};
+use crate::output;
 use crate::rank::{self, Choice, JobArgs, Rank};
-use crate::{failure, output};
 use report::{Measurement, Report, Row};
 use sweep::Sweep;
 
@@ -100,7 +100,7 @@ fn bench(rank: &mut Rank, args: &Args, sweep: &Sweep) -> Result<()> {
     drop(rank.alloc(shape(DataType::U8, sweep.largest()))?);
 
     let mut report = start_report(rank, args)?;
-    let mut is_read = args.json || rank.print(report.head(&algorithms(&rank.comm, sweep)))?;
+    let mut is_read = args.json || rank.print(report.head(algorithms(&rank.comm, sweep)))?;
     let mut cases = sweep.cases();
     while is_read && let Some(case) = cases.next() {
         let mut arrays = rank.alloc(shape(case.data_type, case.len))?;
@@ -111,11 +111,7 @@ fn bench(rank: &mut Rank, args: &Args, sweep: &Sweep) -> Result<()> {
         report.rows.push(row);
     }
     rank.print(if args.json { serde_json::to_string_pretty(&report)? } else { report.foot() })?;
-
-    match report.wrong() {
-        0 => Ok(()),
-        wrong => Err(rank::shared(failure::WRONG_RESULT, format!("{wrong} elements were wrong"))),
-    }
+    report.verdict()
 }
 
 fn start_report(rank: &mut Rank, args: &Args) -> Result<Report> {
@@ -185,4 +181,52 @@ fn measure(
         busbw: algbw * case.collective.bus_factor(comm.size()),
         wrong: (args.check > 0).then_some(wrong),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use clap::Parser;
+
+    use super::*;
+    use crate::Command;
+    use crate::memory::Call;
+
+    /// Arrays that no call ever reaches.
+    struct Untouched([[u8; 40]; 2]);
+
+    impl Arrays for Untouched {
+        fn write(&mut self, array: Array, fill: &mut dyn FnMut(&mut [u8])) -> Result<()> {
+            fill(&mut self.0[array as usize]);
+            Ok(())
+        }
+
+        fn read(&mut self, array: Array) -> Result<&[u8]> {
+            Ok(&self.0[array as usize])
+        }
+
+        fn repeat(&mut self, _: &mut Communicator, _: &[Call], times: u32) -> Result<Duration> {
+            Ok(Duration::from_micros(4) * times)
+        }
+    }
+
+    #[test]
+    fn wrong_elements_fail_the_benchmark() -> Result<()> {
+        let line = "ibcomm bench -b 40 -e 40 -c 3";
+        let Command::Bench(args) = Command::parse_from(line.split(' ')) else { unreachable!() };
+        let mut rank = Rank { comm: Communicator::from_env()?, place: Device::Cpu.open(0)? };
+        let case = args.sweep.resolve(args.collective, 1)?.cases().next().unwrap();
+        let arrays = &mut Untouched([[0; 40]; 2]);
+        let mut measure = |in_place| measure(&mut rank.comm, &args, &case, arrays, in_place);
+        let row = Row::new(&case, None, measure(false)?, measure(true)?);
+
+        // On one rank, doing nothing is right in place.
+        let columns = row.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+        assert_eq!(columns, "40 10 f32 sum -1 4.00 0.01 0.00 30 4.00 0.01 0.00 0");
+        let report = Report { rows: vec![row], ..start_report(&mut rank, &args)? };
+        assert!(report.foot().starts_with("# Out of bounds values : 30 FAILED\n"));
+        assert_eq!(crate::failure::code(&report.verdict().unwrap_err()), 5);
+        Ok(())
+    }
 }

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use anyhow::Result;
 use ibcomm::Algorithm;
 use serde::Serialize;
 
 use crate::collective::{Case, Collective};
+use crate::failure::{self, WRONG_RESULT};
 use crate::memory::Device;
 use crate::output;
 
@@ -54,7 +56,7 @@ pub struct Measurement {
 }
 
 impl Report {
-    pub fn head(&self, algorithms: &Option<String>) -> String {
+    pub fn head(&self, algorithms: Option<String>) -> String {
         let Self { collective, ranks, kernels, device_name, memory, .. } = self;
         let (version, links) = (env!("CARGO_PKG_VERSION"), output::list(&self.links));
         let mut lines = vec![
@@ -65,7 +67,7 @@ impl Report {
             format!("# device: {device_name}"),
             format!("# memory: {memory}"),
         ];
-        lines.extend(algorithms.iter().map(|names| format!("# algorithms: {names}")));
+        lines.extend(algorithms.map(|names| format!("# algorithms: {names}")));
         if cfg!(debug_assertions) {
             lines.push("# This is a debug build. Take times from a release build.".to_owned());
         }
@@ -80,7 +82,14 @@ impl Report {
         format!("# Out of bounds values : {wrong} {verdict}\n# Avg bus bandwidth    : {mean:.4}\n#")
     }
 
-    pub fn wrong(&self) -> u64 {
+    pub fn verdict(&self) -> Result<()> {
+        match self.wrong() {
+            0 => Ok(()),
+            wrong => Err(failure::shared(WRONG_RESULT, format!("{wrong} elements were wrong"))),
+        }
+    }
+
+    fn wrong(&self) -> u64 {
         self.measurements().filter_map(|measurement| measurement.wrong).sum()
     }
 

@@ -7,7 +7,7 @@ use ibcomm_bootstrap::internal::variable;
 
 use crate::collective::{Case, Collective};
 use crate::memory::{Memory, Shape};
-use crate::rank::{self, Job, Rank, Shared};
+use crate::rank::{self, Job, Rank};
 use crate::{failure, output};
 
 /// Up to this many bytes, a send does not wait for its receive.
@@ -130,7 +130,8 @@ fn check_all(
     let (mut algorithm, mut failed) = (entries[0].algorithm, 0);
     for entry @ Entry { name, .. } in entries {
         // A communicator's algorithm is fixed.
-        if std::mem::replace(&mut algorithm, entry.algorithm) != algorithm {
+        if entry.algorithm != algorithm {
+            algorithm = entry.algorithm;
             std::mem::replace(&mut rank.comm, builder(algorithm).build()?).close()?;
         }
         let Err(error) = check(rank, entry) else {
@@ -139,13 +140,13 @@ fn check_all(
         };
         print(format!("FAILED {name}: {error:#}"))?;
         failed += 1;
-        if !matches!(error.downcast_ref(), Some(Shared(it)) if it.code == failure::WRONG_RESULT) {
+        if failure::code(&error) != failure::WRONG_RESULT {
             return Err(error).with_context(|| format!("case {name}"));
         }
     }
     let total = format!("{} cases, {failed} failed", entries.len());
     rank.print(format_args!("# {total}"))?;
-    if failed == 0 { Ok(()) } else { Err(rank::shared(failure::WRONG_RESULT, total)) }
+    if failed == 0 { Ok(()) } else { Err(failure::shared(failure::WRONG_RESULT, total)) }
 }
 
 /// Runs a case out of place and in place.

@@ -1,0 +1,65 @@
+//! Runs the examples as a user would. `cargo test` builds them, unless `--test` narrows it.
+
+mod average_weights;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "mpi")]
+mod mpi;
+
+use std::env;
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
+
+fn example(name: &str) -> PathBuf {
+    let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name);
+    assert!(path.exists(), "{} has not been built", path.display());
+    path
+}
+
+/// How one process ended.
+#[derive(Debug)]
+struct Ended {
+    code: Option<i32>,
+    /// Its standard output, then its standard error.
+    text: String,
+}
+
+impl From<Output> for Ended {
+    fn from(output: Output) -> Self {
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        Self { code: output.status.code(), text }
+    }
+}
+
+/// Starts an example as `ibcomm run` does, but keeps each rank's ending apart.
+fn run(name: &str, ranks: usize, prepare: impl Fn(&mut Command) -> &mut Command) -> Vec<Ended> {
+    let token = tempfile::tempdir().unwrap();
+    let start = |rank: usize| {
+        let mut command = Command::new(example(name));
+        command
+            .env("IBCOMM_RANK", rank.to_string())
+            .env("IBCOMM_SIZE", ranks.to_string())
+            .env("IBCOMM_TOKEN", token.path())
+            .env("IBCOMM_TIMEOUT", "60")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        prepare(&mut command).spawn().unwrap()
+    };
+    let started: Vec<_> = (0..ranks).map(start).collect();
+    started.into_iter().map(|rank| rank.wait_with_output().unwrap().into()).collect()
+}
+
+#[track_caller]
+fn assert_all(ranks: &[Ended], code: i32, words: &str) {
+    for rank in ranks {
+        assert!(rank.code == Some(code) && rank.text.contains(words), "{words:?}: {ranks:#?}");
+    }
+}
+
+#[test]
+fn sendrecv_goes_round_the_ring() {
+    let ranks = run("sendrecv", 3, |command| command);
+    assert_all(&ranks, 0, "");
+    assert_eq!(ranks[0].text, "the message went through ranks [0, 1, 2]\n");
+    assert_all(&run("sendrecv", 1, |command| command), 1, "needs two ranks or more");
+}
