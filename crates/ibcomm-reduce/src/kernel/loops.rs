@@ -6,7 +6,9 @@
 use super::Source;
 use super::arithmetic::{Accumulator, Combine, Replace};
 use super::format::Format;
-use super::vector::{self, Block, Portable, Vector, map_lanes, zip_lanes};
+#[cfg(target_arch = "x86_64")]
+use super::vector;
+use super::vector::{Block, Portable, Vector, map_lanes, zip_lanes};
 use crate::InstructionSet;
 
 /// Blocks in one turn of the main loop. It takes half of AVX2's registers, and makes the loop's
