@@ -52,7 +52,8 @@ impl Case {
         let mut place = |bytes: &[u8], width: usize| {
             let offset = image.len().next_multiple_of(2 * width) + width;
             image.resize(offset, GUARD);
-            image.extend(bytes.iter().chain(&[GUARD; 64]));
+            image.extend_from_slice(bytes);
+            image.extend_from_slice(&[GUARD; 64]);
             offset
         };
         let offsets: Vec<_> =
