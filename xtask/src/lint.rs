@@ -51,15 +51,21 @@ fn python(env: &Environment) -> Result<()> {
     if files.is_empty() {
         return Ok(());
     }
-    let ruff = ruff(env).context("ruff is not installed (see `cargo xtask setup`)")?;
-    let mut ruff = Command::new(ruff);
-    process::run(
-        ruff.current_dir(folders::workspace()).args(["check", "--no-cache", "--"]).args(files),
-    )
+    let cache = folders::output("mypy")?;
+    let tool = |name: &str, args: &[&str]| {
+        let missing = || format!("{name} is not installed (see `cargo xtask setup`)");
+        let mut tool = Command::new(python_tool(env, name).with_context(missing)?);
+        tool.current_dir(folders::workspace()).env("MYPY_CACHE_DIR", &cache);
+        process::run(tool.args(args).arg("--").args(&files))
+    };
+    let ruff = tool("ruff", &["check", "--no-cache"]);
+    let ruff = ruff.and(tool("ruff", &["format", "--check", "--no-cache", "--line-length=100"]));
+    // PyTorch, which the GPU benchmark compares with, need not be installed.
+    ruff.and(tool("mypy", &["--strict", "--ignore-missing-imports"]))
 }
 
 /// The tracked Python files. A copy of the source without git's records has none.
-pub fn python_files() -> Result<Vec<String>> {
+fn python_files() -> Result<Vec<String>> {
     if !folders::workspace().join(".git").exists() {
         return Ok(Vec::new());
     }
@@ -69,6 +75,8 @@ pub fn python_files() -> Result<Vec<String>> {
     Ok(listed.split_terminator('\0').map(str::to_owned).collect())
 }
 
-pub fn ruff(env: &Environment) -> Option<PathBuf> {
-    env.program("ruff").or_else(|| env.program(folders::tool("ruff").ok()?.join("bin/ruff")))
+/// The one that `setup` installed, whose version is known, or else the one on `PATH`.
+fn python_tool(env: &Environment, name: &str) -> Option<PathBuf> {
+    let own = folders::tool("python").ok().map(|folder| folder.join("bin").join(name));
+    own.and_then(|own| env.program(own)).or_else(|| env.program(name))
 }

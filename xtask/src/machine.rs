@@ -224,6 +224,18 @@ pub fn need(holds: bool, otherwise: &str) -> Result<(), Obstacle> {
     if holds { Ok(()) } else { Err(Obstacle::Other(otherwise.to_owned())) }
 }
 
+/// A program on `PATH`, or in the folder of system tools that a user's `PATH` often lacks.
+pub fn system_program(env: &Environment, name: &str) -> Option<PathBuf> {
+    env.program(name).or_else(|| env.program(Path::new("/usr/sbin").join(name)))
+}
+
+pub fn need_programs(env: &Environment, names: &[&str]) -> Result<(), Obstacle> {
+    let missing: Vec<_> =
+        names.iter().copied().filter(|name| system_program(env, name).is_none()).collect();
+    let advice = format!("it needs {} (see `cargo xtask setup`)", missing.join(", "));
+    need(missing.is_empty(), &advice)
+}
+
 fn sdk<T>(probed: &Result<T, Error>) -> Result<&T, Obstacle> {
     probed.as_ref().map_err(|error| Obstacle::Sdk(error.clone()))
 }

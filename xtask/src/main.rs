@@ -2,6 +2,7 @@
 
 mod build;
 mod bundle;
+mod cluster;
 mod cuda_options;
 mod feature_flags;
 mod folders;
@@ -10,6 +11,7 @@ mod lint;
 mod machine;
 mod probe;
 mod process;
+mod release;
 mod selection;
 mod setup;
 mod softroce;
@@ -34,10 +36,14 @@ enum Task {
     Lint,
     /// Run every test that this machine can
     Test(test::Args),
+    /// Run the matrix and the examples across hosts: emulated ones, or your own
+    TestCluster(cluster::Args),
     /// Run a command in emulated hosts that have a real verbs device
     Softroce(softroce::Args),
     /// Pack the programs and tests for a node that has no Rust and no network
     Bundle(bundle::Args),
+    /// Use the crates from new projects outside the checkout, install the program, and package them
+    CheckRelease(release::Args),
 }
 
 fn main() -> ExitCode {
@@ -54,7 +60,9 @@ fn main() -> ExitCode {
         Task::Setup(args) => setup::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),
+        Task::TestCluster(args) => cluster::run(&args),
         Task::Softroce(args) => softroce::run(&args),
+        Task::CheckRelease(args) => release::run(&args),
         Task::Bundle(args) => bundle::run(&args).map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {

@@ -1,15 +1,19 @@
 //! Runs other programs, and shows them as lines that a shell would run the same way.
 
-use std::env;
 use std::ffi::OsStr;
 use std::io::{self, BufRead, BufReader, PipeReader};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 use crate::{folders, interrupt};
+
+const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(10);
 
 /// Cargo, in the checkout.
 pub fn cargo(args: &[&str]) -> Command {
@@ -45,21 +49,45 @@ pub struct Job(Child);
 
 impl Job {
     /// Starts a command, with its output and errors in one pipe.
-    pub fn spawn(mut command: Command) -> Result<(Self, PipeReader)> {
+    pub fn spawn(command: Command) -> Result<(Self, PipeReader)> {
         let (reader, writer) = io::pipe()?;
-        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        Ok((Self::spawn_into(command, writer.into())?, reader))
+    }
+
+    pub fn spawn_into(mut command: Command, output: OwnedFd) -> Result<Self> {
+        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
         // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-        let child = command.spawn().with_context(|| cannot_start(&command))?;
-        Ok((Self(child), reader))
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        command.spawn().map(Self).with_context(|| cannot_start(&command))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    /// How it ended, if it has.
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.0.try_wait().ok().flatten()
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
+        // A launcher that is asked first ends its ranks, and removes its files.
+        if self.status().is_none() {
+            let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+        }
+        let asked = Instant::now();
+        while self.status().is_none() && asked.elapsed() < TIME_TO_CLEAN_UP {
+            thread::sleep(Duration::from_millis(10));
+        }
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
 }
 
 /// A pipe's lines, whatever their encoding and line ending.

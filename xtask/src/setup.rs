@@ -7,12 +7,14 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use ibcomm_probe::Environment;
 
+use crate::process::is_root;
 use crate::softroce::Image;
-use crate::{folders, lint, process};
+use crate::{folders, process};
 
 /// Debian packages, by what they are for.
 const PACKAGES: &[(&str, &str)] = &[
     ("build scripts", "g++ make cmake pkg-config python3 libclang-dev"),
+    ("Python's linters", "python3-venv"),
     ("verbs", "libibverbs-dev ibverbs-providers ibverbs-utils libnl-3-dev libnl-route-3-dev"),
     ("MPI", "openmpi-bin libopenmpi-dev"),
     ("OpenCL on the CPU", "ocl-icd-libopencl1 pocl-opencl-icd"),
@@ -23,6 +25,9 @@ const PACKAGES: &[(&str, &str)] = &[
 
 /// CUDA's compiler, headers and link stub, without the large libraries.
 const CUDA_PACKAGES: &str = "cuda-version=13.0 cuda-nvcc-tools cuda-nvvm-tools cuda-driver-dev cuda-cudart-dev cuda-nvtx-dev";
+
+/// Held to one release, since each new one finds new faults.
+const PYTHON_PACKAGES: [&str; 2] = ["ruff==0.17.*", "mypy==2.5.*"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,37 +96,30 @@ fn plan(env: &Environment) -> Result<(Vec<Step>, Vec<String>)> {
         run(format!("install packages, starting no daemon, for {}", purposes.join(", ")), install);
     }
 
-    let mut from_conda_forge = Vec::new();
     if let Err(error) = ibcomm_probe::cuda(env) {
         let prefix = cuda_prefix()?;
         if error.bad_override.is_some() || prefix.join("bin/nvcc").exists() {
             left_out.push(format!("CUDA: {}; see `cargo xtask probe`", error.summary()));
+        } else if env.program("micromamba").is_none() {
+            left_out.push("CUDA: it comes through micromamba, which is not on PATH".to_owned());
         } else {
             let platform = if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" };
-            let packages = format!("{CUDA_PACKAGES} cuda-nvcc-dev_linux-{platform}");
-            from_conda_forge.push(("CUDA's compiler (about 325 MB)", prefix, packages));
+            let mut create = Command::new("micromamba");
+            create.args("create --yes --quiet --override-channels -c conda-forge -p".split(' '));
+            create.arg(prefix).args(CUDA_PACKAGES.split(' '));
+            create.arg(format!("cuda-nvcc-dev_linux-{platform}"));
+            run("install CUDA's compiler (about 325 MB) from conda-forge".into(), create);
         }
     }
-    if lint::ruff(env).is_none() && !lint::python_files()?.is_empty() {
-        from_conda_forge.push(("ruff", folders::tool("ruff")?, "ruff".to_owned()));
-    }
-    for (name, prefix, packages) in from_conda_forge {
-        if env.program("micromamba").is_none() {
-            left_out.push(format!("{name}: it comes through micromamba, which is not on PATH"));
-            continue;
-        }
-        let mut create = Command::new("micromamba");
-        create.args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--override-channels",
-            "-c",
-            "conda-forge",
-            "-p",
-        ]);
-        create.arg(prefix).args(packages.split(' '));
-        run(format!("install {name} from conda-forge"), create);
+
+    let python = folders::tool("python")?;
+    if ["ruff", "mypy"].iter().any(|tool| env.program(python.join("bin").join(tool)).is_none()) {
+        let mut create = Command::new("/usr/bin/python3");
+        create.args(["-m", "venv"]).arg(&python);
+        run("make a Python environment for the linters".into(), create);
+        let mut install = Command::new(python.join("bin/pip"));
+        install.args(["install", "--quiet"]).args(PYTHON_PACKAGES);
+        run("install ruff and mypy there".into(), install);
     }
 
     if needs_image {
@@ -155,10 +153,6 @@ fn cuda_prefix() -> Result<PathBuf> {
     let system = Path::new("/opt/cuda");
     let is_free = !system.exists() || system.join("conda-meta").is_dir();
     if is_root() && is_free { Ok(system.to_owned()) } else { folders::tool("cuda") }
-}
-
-fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
 }
 
 fn as_root(program: &str) -> Command {

@@ -1,6 +1,7 @@
 //! Boots the guests, relays their output, and ends them.
 
-use std::path::Path;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -11,7 +12,7 @@ use ibcomm_probe::Environment;
 
 use super::Image;
 use crate::interrupt;
-use crate::machine::{Obstacle, need};
+use crate::machine::{Obstacle, need, need_programs};
 use crate::process::{self, Job};
 
 const QEMU: &str = "qemu-system-x86_64";
@@ -32,9 +33,13 @@ pub struct Guests {
     pub hosts: usize,
     /// For the whole run, booting included.
     pub timeout: Duration,
+    /// The folder that they see as [`SHARED`](super::SHARED), if not a temporary one.
+    pub shared: Option<PathBuf>,
 }
 
 impl Guests {
+    pub const MOST_HOSTS: u8 = 16;
+
     /// Whether this machine can boot them.
     pub fn available(env: &Environment) -> Result<(), Obstacle> {
         need(cfg!(target_arch = "x86_64"), "Soft-RoCE guests need an x86-64 machine")?;
@@ -42,12 +47,7 @@ impl Guests {
         if !matches!(Image::cached(), Ok(Some(_))) {
             programs.extend(["apt-get", "cpio", "/bin/busybox", "/sbin/modprobe"]);
         }
-        let is_installed = |name: &str| {
-            env.program(name).or_else(|| env.program(Path::new("/usr/sbin").join(name))).is_some()
-        };
-        programs.retain(|name| !is_installed(name));
-        let missing = programs.join(", ");
-        need(programs.is_empty(), &format!("Soft-RoCE guests need {missing} (`cargo xtask setup`)"))
+        need_programs(env, &programs)
     }
 
     /// Runs `command`, with its variables and working folder, on every host once all are up.
@@ -59,7 +59,10 @@ impl Guests {
         let image = Image::get()?;
         let _deferred = interrupt::defer();
         let job = tempfile::Builder::new().prefix("ibcomm-softroce-").tempdir()?;
-        fs::create_dir(job.path().join("shared"))?;
+        match &self.shared {
+            Some(folder) => symlink(folder, job.path().join("shared"))?,
+            None => fs::create_dir(job.path().join("shared"))?,
+        }
         fs::write(job.path().join("shared/.start"), script(command)?)?;
 
         let started = Instant::now();
@@ -188,7 +191,8 @@ mod tests {
         }
         let mut output = String::new();
         let on_line = |host, line: &str| output += &format!("{host}:{line} ");
-        let result = Guests { hosts, timeout }.watch(&receiver, Instant::now(), on_line);
+        let result =
+            Guests { hosts, timeout, shared: None }.watch(&receiver, Instant::now(), on_line);
         (result.map_or_else(|error| error.to_string(), |status| status.to_string()), output)
     }
 

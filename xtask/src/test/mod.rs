@@ -168,7 +168,7 @@ impl Runner {
 
         let mut tally = Tally::default();
         let succeeded = if suite.in_guest(&self.machine) {
-            let guests = Guests { hosts: 1, timeout: GUEST_TIMEOUT };
+            let guests = Guests { hosts: 1, timeout: GUEST_TIMEOUT, shared: None };
             guests.run(&shell, |_, line| tally.show(line))? == 0
         } else {
             process::stream(shell, |line| tally.show(&line))?.success()

@@ -1,0 +1,140 @@
+//! The command lines that start a case's ranks.
+
+use std::collections::BTreeSet;
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::bridge;
+use super::cases::Case;
+use super::hostfile::Host;
+use crate::machine::Machine;
+
+/// Within a namespace or a guest every port is free.
+const PRIVATE_PORT: u16 = 29400;
+
+/// One command for each rank, with its host's index, as a site's own script would start them.
+pub fn direct(case: &Case) -> Vec<(usize, Command)> {
+    let hosts = case.layout.iter().enumerate().flat_map(|(host, &count)| vec![host; count]);
+    let start = |(rank, host): (usize, usize)| {
+        let mut command = wrap(Command::new("env"), &case.command);
+        command.env("IBCOMM_RANK", rank.to_string()).env("IBCOMM_SIZE", case.ranks().to_string());
+        command.env("IBCOMM_ROOT", format!("{}:{PRIVATE_PORT}", bridge::address(0)));
+        (host, command)
+    };
+    hosts.enumerate().map(start).collect()
+}
+
+pub struct Mpirun {
+    program: PathBuf,
+    /// The others descend from MPICH, and take its flags.
+    is_open_mpi: bool,
+}
+
+impl Mpirun {
+    pub fn find(machine: &Machine) -> Result<Self> {
+        let mpi = machine.mpi.as_ref().map_err(|error| anyhow::anyhow!(error.summary()))?;
+        let program = mpi.launcher().filter(|launcher| !launcher.ends_with("srun"));
+        let program = program.context("MPI has no mpirun or mpiexec")?.to_owned();
+        Ok(Self { program, is_open_mpi: mpi.vendor() == Some("Open MPI") })
+    }
+
+    pub fn on_this_host(&self, program: &Command, ranks: usize) -> Result<Command> {
+        self.command(program, &[ranks], &[Host { name: "localhost".into(), slots: ranks }])
+    }
+
+    /// Puts `layout`'s ranks on the first of `hosts`, or with none on a Slurm allocation's.
+    pub fn command(&self, program: &Command, layout: &[usize], hosts: &[Host]) -> Result<Command> {
+        let mut mpirun = Command::new(&self.program);
+        if let (Some(first), true) = (hosts.first(), layout.len() > 1) {
+            mpirun.env("IBCOMM_ROOT", format!("{}:{}", without_user(first), random_port()?));
+        }
+        let all = layout.iter().sum::<usize>().to_string();
+        let places = hosts.iter().zip(layout).map(|(host, n)| (format!("{}:{n}", host.name), n));
+        if !self.is_open_mpi {
+            let places: Vec<_> = places.map(|(place, _)| place).collect();
+            mpirun.args(
+                (!hosts.is_empty()).then(|| ["-hosts".into(), places.join(",")]).iter().flatten(),
+            );
+            mpirun.args(["-n", &all]);
+            return Ok(wrap(mpirun, program));
+        }
+
+        mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+        mpirun.args(["--map-by", "node:oversubscribe", "--bind-to", "none"]);
+        let exports = exports(&mpirun, program);
+        if hosts.is_empty() {
+            mpirun.args(["-n", &all]).args(exports);
+            return Ok(wrap(mpirun, program));
+        }
+        // Given one list, Open MPI puts rank 0 on its own host, wherever that is listed.
+        for (index, (place, ranks)) in places.enumerate() {
+            mpirun.args((index > 0).then_some(":"));
+            mpirun.args(["-n", &ranks.to_string(), "--host", &place]).args(&exports);
+            mpirun = wrap(mpirun, program);
+        }
+        Ok(mpirun)
+    }
+}
+
+/// The flags without which Open MPI would not pass the ranks' variables to other hosts.
+fn exports(mpirun: &Command, program: &Command) -> Vec<String> {
+    let given = mpirun.get_envs().chain(program.get_envs()).map(|(name, _)| name.to_owned());
+    let names = given.chain(env::vars_os().map(|(name, _)| name));
+    let names: BTreeSet<_> = names.filter_map(|name| name.into_string().ok()).collect();
+    let is_needed = |name: &String| name.starts_with("IBCOMM_") || name == "LD_LIBRARY_PATH";
+    names.into_iter().filter(is_needed).flat_map(|name| ["-x".to_owned(), name]).collect()
+}
+
+/// Keeps Open MPI's files in `scratch`, and its traffic on `interface`.
+pub fn confine_mpi(command: &mut Command, scratch: &Path, interface: &str) {
+    command.env("TMPDIR", scratch).env("OMPI_MCA_btl_vader_backing_directory", scratch);
+    command.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "^openib,ofi,uct")]);
+    let names = ["OMPI_MCA_oob", "OMPI_MCA_btl", "PRTE_MCA_oob"];
+    command.envs(names.map(|name| (format!("{name}_tcp_if_include"), interface)));
+}
+
+/// Makes any `mpirun` reach other hosts through `program` instead of ssh.
+pub fn use_remote_shell(command: &mut Command, program: &Path) {
+    let names = ["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC"];
+    command.envs(names.map(|name| (name, program))).env("HYDRA_LAUNCHER", "rsh");
+}
+
+/// Runs the case in the allocation: on the first of `hosts`, or with none on any of its nodes.
+pub fn srun(case: &Case, hosts: &[Host]) -> Command {
+    let mut srun = Command::new("srun");
+    srun.arg(format!("--nodes={}", case.layout.len())).arg(format!("--ntasks={}", case.ranks()));
+    if !hosts.is_empty() {
+        let names: Vec<_> = hosts.iter().take(case.layout.len()).map(without_user).collect();
+        srun.arg(format!("--nodelist={}", names.join(",")));
+    }
+    srun.args(["--overlap", "--overcommit", "--cpu-bind=none", "--mpi=none"]);
+    srun.args(["--kill-on-bad-exit=1", "--export=ALL"]).env_remove("SLURM_NTASKS_PER_NODE");
+    wrap(srun, &case.command)
+}
+
+/// `outer`, made to run `inner` with its variables and in its folder.
+pub fn wrap(mut outer: Command, inner: &Command) -> Command {
+    outer.arg(inner.get_program()).args(inner.get_args());
+    for (name, value) in inner.get_envs() {
+        match value {
+            Some(value) => outer.env(name, value),
+            None => outer.env_remove(name),
+        };
+    }
+    if let Some(folder) = inner.get_current_dir() {
+        outer.current_dir(folder);
+    }
+    outer
+}
+
+fn without_user(host: &Host) -> &str {
+    host.name.rsplit('@').next().unwrap_or_default()
+}
+
+/// From the range of the library's own default ports, which lies below the ephemeral ones.
+fn random_port() -> Result<u16> {
+    Ok(20_000 + u16::from_str_radix(&super::random_text()?[..4], 16)? % 9_000)
+}
