@@ -80,7 +80,7 @@ impl Device {
         let name = self.name();
         // SAFETY: the list keeps the device alive.
         let raw = Raw::new(unsafe { sys::ibv_open_device(self.raw.get()) }).ok_or_else(|| {
-            VerbsError::call("open the file in /dev/infiniband", &name, io::Error::last_os_error())
+            VerbsError::Open { cause: io::Error::last_os_error(), device: name.clone() }
         })?;
         let mut open = OpenDevice {
             raw,

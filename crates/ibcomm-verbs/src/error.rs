@@ -21,13 +21,24 @@ pub enum VerbsError {
     /// No device has the name that was asked for.
     #[error("there is no verbs device named {0}; `ibv_devices` lists them")]
     UnknownDevice(String),
+    /// The kernel lists a device that this process cannot open.
+    #[error(
+        "could not open {device}: {cause} (let this user read and write /dev/infiniband/uverbs*, \
+         and give a container those files)"
+    )]
+    Open {
+        /// The device's name.
+        device: String,
+        /// What the library said.
+        cause: io::Error,
+    },
     /// No port can be used. There is a reason for each.
     #[error("no verbs port can be used: {}", .0.join("; "))]
     NoPort(Vec<String>),
     /// The process may not lock as much memory as the adapter needs.
     #[error(
-        "could not {action} on {device}: {needed} bytes of locked memory are needed, and the limit \
-         is {limit}; raise it with `ulimit -l unlimited`, with memlock in \
+        "could not {action} on {device}: at least {needed} bytes of locked memory are needed, and \
+         the limit is {limit}; raise it with `ulimit -l unlimited`, with memlock in \
          /etc/security/limits.conf, with LimitMEMLOCK=infinity in the launcher's systemd unit, or \
          with `--ulimit memlock=-1` for a container"
     )]
