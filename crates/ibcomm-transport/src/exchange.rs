@@ -27,14 +27,22 @@ impl Exchange<'_> {
         peer: usize,
         action: impl FnOnce(&mut dyn Link) -> Result<T, LinkError>,
     ) -> Result<T, PeerFault> {
-        let link = self.links[peer].as_deref_mut().ok_or(LinkError::Disconnected);
-        link.and_then(|link| action(link)).map_err(|error| PeerFault::Link(peer, error))
+        let outcome = match self.links[peer].as_deref_mut() {
+            Some(link) => action(link),
+            None => Err(LinkError::Disconnected),
+        };
+        outcome.map_err(|error| PeerFault::Link(peer, error))
     }
 
     /// The length of the next message from `peer`, if it has come. It must belong to this call,
     /// and be whole elements of a transfer that has `left` bytes to go.
     #[inline]
-    pub fn expect(&mut self, peer: usize, left: usize, element: usize) -> Result<Option<usize>, PeerFault> {
+    pub fn expect(
+        &mut self,
+        peer: usize,
+        left: usize,
+        element: usize,
+    ) -> Result<Option<usize>, PeerFault> {
         let Some(Incoming { stamp, len }) = self.on(peer, |link| link.peek())? else {
             return Ok(None);
         };
@@ -42,7 +50,10 @@ impl Exchange<'_> {
             return Err(PeerFault::Stamp(peer, stamp));
         }
         if len > left || (len == 0 && left > 0) || len & (element - 1) != 0 {
-            return Err(PeerFault::Link(peer, LinkError::Protocol("a message of the wrong length")));
+            return Err(PeerFault::Link(
+                peer,
+                LinkError::Protocol("a message of the wrong length"),
+            ));
         }
         Ok(Some(len))
     }
