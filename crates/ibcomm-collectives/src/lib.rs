@@ -4,11 +4,16 @@
 //! memory. [`check`] runs all ranks' plans on symbols, with the scheduler that runs them for real.
 //!
 //! ```
-//! use ibcomm_collectives::{Algorithm, Collective, Place, Plan, Source, check};
+//! use ibcomm_collectives::{Algorithm, Collective, Layout, Place, Plan, Source, check};
 //!
 //! // A built-in algorithm, for five ranks.
 //! let ring: Vec<Plan> = (0..5).map(|rank| Algorithm::Ring.allreduce(rank, 5)).collect();
 //! check(Collective::Allreduce, &ring)?;
+//!
+//! // Another, for three hosts of four ranks.
+//! let (layout, gather) = (Layout::uniform(3, 4, 2), Collective::Gather(7));
+//! let tree = (0..12).map(|rank| Algorithm::Doubling.plan(gather, rank, &layout));
+//! check(gather, &tree.collect::<Option<Vec<Plan>>>().expect("it has a gather"))?;
 //!
 //! // One of your own: two ranks swap their inputs, and both add them in the same order.
 //! let swap = |rank: usize| {
@@ -27,20 +32,28 @@
 
 mod algorithms;
 mod checker;
+mod collective;
 mod cost;
+mod layout;
 mod pipeline;
 mod plan;
 mod schedule;
+mod shape;
+mod tour;
+mod windows;
 
 pub use algorithms::{Algorithm, UnknownAlgorithm};
-pub use checker::{CheckError, Collective, check};
+pub use checker::{CheckError, check};
+pub use collective::Collective;
+pub use layout::Layout;
 pub use plan::{Place, Plan, Source};
 
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::cost::{CostModel, Network, Traffic, allreduce_traffic};
-    pub use crate::pipeline::{Executor, Pipeline, Progress, Shape, Started, Work};
+    pub use crate::cost::{CostModel, Demand, Network, Prediction};
+    pub use crate::pipeline::{Executor, Offsets, Pipeline, Progress, Started, Work};
     pub use crate::plan::{Action, Step};
     pub use crate::schedule::{Aliasing, Lane, Schedule};
+    pub use crate::shape::{Extent, Shape, Widths};
 }

@@ -10,29 +10,16 @@ use std::ops::Range;
 
 use crate::plan::Action;
 use crate::schedule::{Lane, Node, Schedule};
+use crate::shape::Shape;
+use crate::windows::{Run, Windows};
 
-/// Large blocks start at a multiple of this many elements, which is a whole number of cache lines.
-const BLOCK_ALIGNMENT: usize = 64;
-
-/// How a call is cut up, in elements.
+/// Where an element is. Each offset means something only for the places that the action names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    /// The length of the call.
-    pub count: usize,
-    /// The length of a window, which is not zero. It decides block boundaries and the order of
-    /// messages, so all ranks must agree on it.
-    pub window: usize,
-    /// The most that one piece of work may cover, which is not zero. Ranks may differ.
-    pub chunk: usize,
-    /// How many windows may be open at once: a power of two. Ranks may differ.
-    pub open_windows: usize,
-}
-
-impl Shape {
-    /// How many partial results the scratch memory must hold.
-    pub fn scratch_len(&self) -> usize {
-        self.count.min(self.window * self.open_windows)
-    }
+pub struct Offsets {
+    /// Its index in the whole array, or in the packed array of all parts.
+    pub first: usize,
+    /// Its index in either region of scratch memory.
+    pub scratch: usize,
 }
 
 /// Elements of one step that may be worked on.
@@ -40,13 +27,15 @@ impl Shape {
 pub struct Work<'a> {
     /// What to do.
     pub action: &'a Action,
-    /// The first element's index in the call.
-    pub first: usize,
-    /// Its index in the scratch memory.
-    pub scratch: usize,
-    /// How many are ready. Zero only if the step is empty, which still takes one empty message.
+    /// Where the first element is.
+    pub at: Offsets,
+    /// Where a copy takes it from.
+    pub source: Offsets,
+    /// How many are ready and contiguous: no more may be touched, even by a receive. Zero only if
+    /// the step is empty, which still takes one empty message.
     pub len: usize,
-    /// How many the step has left in this window, ready or not.
+    /// How many the step has left in this window, ready or not. No message for it is longer, but
+    /// one may be longer than `len`, and is then taken in pieces.
     pub left: usize,
     /// Whether a send may stay unfinished until its receiver has taken the data.
     pub may_lend: bool,
@@ -94,21 +83,6 @@ struct Cursor {
     complete: bool,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Window {
-    len: usize,
-    block_len: usize,
-    incomplete_steps: usize,
-}
-
-impl Window {
-    #[inline]
-    fn elements(&self, node: &Node) -> Range<usize> {
-        let boundary = |block: usize| self.len.min(block * self.block_len);
-        boundary(node.step.blocks.start)..boundary(node.step.blocks.end)
-    }
-}
-
 #[derive(Clone, Copy)]
 struct Unfinished {
     ticket: u64,
@@ -122,14 +96,17 @@ struct Unfinished {
 struct LaneState {
     window: usize,
     turn: usize,
+    /// With parts, the run that the step is in, so that a stalled step need not find it again.
+    run: Option<Run>,
     unfinished: VecDeque<Unfinished>,
 }
 
 /// The state of one call. It is reused, so a warm call allocates nothing.
 #[derive(Default)]
 pub struct Pipeline {
-    /// The open windows by slot, and for each slot one cursor per step.
-    windows: Vec<Window>,
+    windows: Windows,
+    /// For each window's slot, how many steps are incomplete, and one cursor per step.
+    incomplete: Vec<usize>,
     cursors: Vec<Cursor>,
     lanes: Vec<LaneState>,
     open: Range<usize>,
@@ -143,10 +120,11 @@ impl Pipeline {
             self.lanes.resize_with(schedule.lanes.len(), LaneState::default);
         }
         for lane in &mut self.lanes[..schedule.lanes.len()] {
-            (lane.window, lane.turn) = (0, 0);
+            (lane.window, lane.turn, lane.run) = (0, 0, None);
             lane.unfinished.clear();
         }
-        self.windows.clear();
+        self.windows.begin(shape);
+        self.incomplete.clear();
         self.cursors.clear();
         self.open = 0..0;
         self.open_window(schedule, shape);
@@ -155,18 +133,13 @@ impl Pipeline {
 
     #[inline]
     fn open_window(&mut self, schedule: &Schedule, shape: &Shape) {
-        let len = shape.window.min(shape.count - self.open.end * shape.window);
-        let mut block_len = if schedule.blocks == 1 { len } else { len.div_ceil(schedule.blocks) };
-        if block_len >= 16 * BLOCK_ALIGNMENT {
-            block_len = block_len.next_multiple_of(BLOCK_ALIGNMENT);
-        }
         let (slot, steps) = (self.open.end & (shape.open_windows - 1), schedule.nodes.len());
-        let window = Window { len, block_len, incomplete_steps: steps };
-        if slot == self.windows.len() {
-            self.windows.push(window);
+        self.windows.open(schedule, shape, self.open.end, slot);
+        if slot == self.incomplete.len() {
+            self.incomplete.push(steps);
             self.cursors.resize((slot + 1) * steps, Cursor::default());
         } else {
-            self.windows[slot] = window;
+            self.incomplete[slot] = steps;
             self.cursors[slot * steps..][..steps].fill(Cursor::default());
         }
         self.open.end += 1;
@@ -177,9 +150,9 @@ impl Pipeline {
     fn slide(&mut self, schedule: &Schedule, shape: &Shape) {
         loop {
             let oldest = self.open.start & (shape.open_windows - 1);
-            if self.open.len() < shape.open_windows && self.open.end * shape.window < shape.count {
+            if self.open.len() < shape.open_windows && self.windows.reach(shape, self.open.end) {
                 self.open_window(schedule, shape);
-            } else if !self.open.is_empty() && self.windows[oldest].incomplete_steps == 0 {
+            } else if !self.open.is_empty() && self.incomplete[oldest] == 0 {
                 self.open.start += 1;
             } else {
                 return;
@@ -197,7 +170,13 @@ impl Pipeline {
     ) -> Result<Progress, E::Error> {
         let mut moved = false;
         for (index, &(lane, _)) in schedule.lanes.iter().enumerate() {
-            moved |= self.start_next(schedule, shape, index, executor)?;
+            // Packing takes many small copies, which must not cost a pass each.
+            while let Some(is_last) = self.start_next(schedule, shape, index, executor)? {
+                moved = true;
+                if !is_last || lane != Lane::Local {
+                    break;
+                }
+            }
             while let Some(&oldest) = self.lanes[index].unfinished.front()
                 && (oldest.ticket == 0 || executor.is_done(lane, oldest.ticket)?)
             {
@@ -216,6 +195,7 @@ impl Pipeline {
         })
     }
 
+    /// Starts work on `lane` if it can, and says whether that was the last of its step.
     #[inline]
     fn start_next<E: Executor>(
         &mut self,
@@ -223,7 +203,7 @@ impl Pipeline {
         shape: &Shape,
         lane: usize,
         executor: &mut E,
-    ) -> Result<bool, E::Error> {
+    ) -> Result<Option<bool>, E::Error> {
         let LaneState { window, turn, .. } = self.lanes[lane];
         let index = schedule.lanes[lane].1[turn];
         let node = &schedule.nodes[index];
@@ -234,27 +214,38 @@ impl Pipeline {
             || node.turns[0].0 != lane
             || !node.turns[1..].iter().all(is_its_turn)
         {
-            return Ok(false);
+            return Ok(None);
         }
         let slot = window & (shape.open_windows - 1);
         let cursor = slot * schedule.nodes.len() + index;
-        let elements = self.windows[slot].elements(node);
+        let elements = self.windows.span(slot, &node.step.blocks);
         let next = elements.start + self.cursors[cursor].started;
-        let ready_end = match self.held_at(schedule, slot, node) {
-            Some(limit) if limit <= next || elements.is_empty() => return Ok(false),
+        let mut ready_end = match self.held_at(schedule, slot, node, &elements) {
+            Some(limit) if limit <= next || elements.is_empty() => return Ok(None),
             Some(limit) => limit.min(elements.end),
             None => elements.end,
         };
+        let scratch = slot * self.windows.scratch_stride + next;
+        let mut at = Offsets { first: window * shape.window + next, scratch };
+        if !schedule.parts.is_empty() && node.touches_caller {
+            let run = self.run_at(schedule, shape, lane, node, next);
+            at.first = run.packed_end - (run.end - next);
+            ready_end = ready_end.min(run.end);
+        }
+        let source = match node.step.shifted_source() {
+            Some(block) => self.offsets(schedule, shape, window, block, next - elements.start),
+            None => at,
+        };
         let work = Work {
             action: &node.step.action,
-            first: window * shape.window + next,
-            scratch: slot * shape.window + next,
+            at,
+            source,
             len: shape.chunk.min(ready_end - next),
             left: elements.end - next,
             may_lend: node.may_lend,
             is_read_later: node.is_read_later,
         };
-        let Some(Started { len, ticket }) = executor.start(&work)? else { return Ok(false) };
+        let Some(Started { len, ticket }) = executor.start(&work)? else { return Ok(None) };
 
         self.cursors[cursor].started += len;
         let (end, is_last) = (self.cursors[cursor].started, len == work.left);
@@ -265,6 +256,7 @@ impl Pipeline {
             self.lanes[lane].unfinished.push_back(started);
         }
         if is_last {
+            self.lanes[lane].run = None;
             for &(lane, turn) in &node.turns {
                 let state = &mut self.lanes[lane];
                 let wraps = turn + 1 == schedule.lanes[lane].1.len();
@@ -272,22 +264,67 @@ impl Pipeline {
                     if wraps { (window + 1, 0) } else { (window, turn + 1) };
             }
         }
-        Ok(true)
+        Ok(Some(is_last))
     }
 
-    /// The element of the window that earlier steps keep `node` from passing, if there is one.
+    /// The run that holds `position`, which the step of `lane` has got to.
+    fn run_at(
+        &mut self,
+        schedule: &Schedule,
+        shape: &Shape,
+        lane: usize,
+        node: &Node,
+        position: usize,
+    ) -> Run {
+        let (state, blocks) = (&mut self.lanes[lane], &node.step.blocks);
+        let start = match state.run {
+            Some(run) if position < run.end || run.next_block == blocks.end => return run,
+            Some(run) => run.next_block,
+            None => blocks.start,
+        };
+        *state.run.insert(self.windows.run(schedule, shape, state.window, start..blocks.end))
+    }
+
+    /// Where element `index` of `block` is.
+    fn offsets(
+        &self,
+        schedule: &Schedule,
+        shape: &Shape,
+        window: usize,
+        block: usize,
+        index: usize,
+    ) -> Offsets {
+        let slot = window & (shape.open_windows - 1);
+        let position = self.windows.span(slot, &(block..block + 1)).start + index;
+        let first = match schedule.parts.get(block) {
+            Some(&part) => shape.stretch(part, window).start + index,
+            None => window * shape.window + position,
+        };
+        Offsets { first, scratch: slot * self.windows.scratch_stride + position }
+    }
+
+    /// The position that earlier steps keep `node`, which spans `elements`, from passing, if any.
     #[inline]
-    fn held_at(&self, schedule: &Schedule, slot: usize, node: &Node) -> Option<usize> {
-        let window = &self.windows[slot];
+    fn held_at(
+        &self,
+        schedule: &Schedule,
+        slot: usize,
+        node: &Node,
+        elements: &Range<usize>,
+    ) -> Option<usize> {
+        let cursor = |earlier: usize| &self.cursors[slot * schedule.nodes.len() + earlier];
+        if !node.after_all_of.iter().all(|&earlier| cursor(earlier).complete) {
+            return Some(0);
+        }
         let limit = |&earlier: &usize| {
-            let cursor = &self.cursors[slot * schedule.nodes.len() + earlier];
+            let cursor = cursor(earlier);
             if cursor.complete {
                 return None;
             }
-            let theirs = window.elements(&schedule.nodes[earlier]);
+            let theirs = self.windows.span(slot, &schedule.nodes[earlier].step.blocks);
             let reached = theirs.start + cursor.done;
             // An empty step has passed nothing until its message has come or gone.
-            (theirs.is_empty() || reached < window.elements(node).end).then_some(reached)
+            (theirs.is_empty() || reached < elements.end).then_some(reached)
         };
         node.after.iter().filter_map(limit).min()
     }
@@ -296,6 +333,6 @@ impl Pipeline {
     fn finish(&mut self, schedule: &Schedule, work: Unfinished) {
         let cursor = &mut self.cursors[work.slot * schedule.nodes.len() + work.node];
         (cursor.done, cursor.complete) = (work.end, work.is_last);
-        self.windows[work.slot].incomplete_steps -= usize::from(work.is_last);
+        self.incomplete[work.slot] -= usize::from(work.is_last);
     }
 }

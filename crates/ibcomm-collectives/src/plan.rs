@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// One of a rank's three copies of a block. A transfer is marked by the place that it comes from.
+/// One of a rank's four copies of a block. A transfer is marked by the place that it comes from.
 ///
 /// The engine may keep several places in the same memory, so a plan must not read a block from
 /// one place after it has written that block to a later one.
@@ -15,6 +15,9 @@ pub enum Place {
     Partial,
     /// The result.
     Output,
+    /// Scratch memory with the width of an element: blocks on their way through this rank, and
+    /// results that it has no output for. It never shares memory with another place.
+    Transit,
 }
 
 /// One operand of a reduction.
@@ -46,6 +49,7 @@ pub enum Action {
     Send { to: usize, from: Place },
     Receive { from: usize, into: Place },
     Reduce { sources: Vec<Source>, into: Place },
+    Copy { from: Place, block: usize, into: Place },
 }
 
 /// An action on consecutive blocks.
@@ -58,39 +62,67 @@ pub struct Step {
 }
 
 impl Step {
-    /// The places on this rank that the step reads.
-    pub(crate) fn reads(&self) -> Vec<Place> {
-        match &self.action {
-            Action::Send { from, .. } => vec![*from],
+    /// What the step reads on this rank.
+    pub(crate) fn reads(&self) -> Vec<(Place, Range<usize>)> {
+        match self.action {
+            Action::Send { from, .. } => vec![(from, self.blocks.clone())],
             Action::Receive { .. } => Vec::new(),
-            Action::Reduce { sources, .. } => {
-                sources.iter().filter(|s| s.peer.is_none()).map(|s| s.place).collect()
+            Action::Reduce { ref sources, .. } => {
+                let local = sources.iter().filter(|source| source.peer.is_none());
+                local.map(|source| (source.place, self.blocks.clone())).collect()
             }
+            Action::Copy { from, block, .. } => vec![(from, block..block.saturating_add(1))],
+        }
+    }
+
+    /// The block that it copies from, if that is not the one that it copies to.
+    #[inline]
+    pub(crate) fn shifted_source(&self) -> Option<usize> {
+        match self.action {
+            Action::Copy { block, .. } if block != self.blocks.start => Some(block),
+            _ => None,
         }
     }
 
     pub(crate) fn writes(&self) -> Option<Place> {
         match self.action {
             Action::Send { .. } => None,
-            Action::Receive { into, .. } | Action::Reduce { into, .. } => Some(into),
+            Action::Receive { into, .. }
+            | Action::Reduce { into, .. }
+            | Action::Copy { into, .. } => Some(into),
         }
     }
 }
 
 /// One rank's part in a collective.
 ///
-/// The data is cut into equal blocks. The steps mean what they would if they ran one after the
-/// other over links that buffer everything. The engine overlaps them wherever that changes nothing.
+/// The steps mean what they would if they ran one after the other over links that buffer
+/// everything. The engine overlaps them wherever that changes nothing. Each send must be as long as
+/// the step that takes it in.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub(crate) blocks: usize,
+    /// The part that each block stands for, or nothing if the blocks are shares of one array.
+    pub(crate) parts: Vec<usize>,
     pub(crate) steps: Vec<Step>,
+    /// Whether it is known that no rank's plan has partial results or blocks in transit.
+    pub(crate) is_scratch_free: bool,
 }
 
 impl Plan {
-    /// An empty plan over `blocks` blocks, which must be the same on every rank.
+    /// An empty plan that cuts one array into `blocks` equal blocks, as many on every rank.
     pub fn new(blocks: usize) -> Self {
-        Self { blocks, steps: Vec::new() }
+        Self { blocks, parts: Vec::new(), steps: Vec::new(), is_scratch_free: false }
+    }
+
+    /// An empty plan for a [`Collective`](crate::Collective) with parts, from the part that each
+    /// block stands for. Ranks may order them differently, but must have as many.
+    ///
+    /// Where several blocks name one part, only the first is that part of the input and the output.
+    /// The others are room of its length in scratch memory.
+    pub fn over_parts(parts: impl IntoIterator<Item = usize>) -> Self {
+        let parts: Vec<usize> = parts.into_iter().collect();
+        Self { blocks: parts.len(), parts, ..Self::new(0) }
     }
 
     /// Sends blocks to rank `to`.
@@ -98,13 +130,14 @@ impl Plan {
         self.steps.push(Step { blocks, action: Action::Send { to, from } });
     }
 
-    /// Stores the blocks that rank `from` sends next, in the place that they came from.
+    /// Stores the blocks that rank `from` sends next. They must be partial results on both ranks,
+    /// or on neither.
     pub fn receive(&mut self, from: usize, blocks: Range<usize>, into: Place) {
         self.steps.push(Step { blocks, action: Action::Receive { from, into } });
     }
 
-    /// Folds `sources` from the left, in one pass. A fold into [`Place::Output`] is final: it is
-    /// rounded, and divided for an average.
+    /// Folds `sources` from the left, in one pass. A fold into any place but [`Place::Partial`] is
+    /// final: it is rounded, and divided for an average.
     pub fn reduce(
         &mut self,
         blocks: Range<usize>,
@@ -115,9 +148,28 @@ impl Plan {
         self.steps.push(Step { blocks, action: Action::Reduce { sources, into } });
     }
 
-    /// The number of blocks and the steps.
+    /// Copies block `source` of `from` to block `target` of `into`, which must be as long. Neither
+    /// may be a partial result.
+    pub fn copy(&mut self, source: usize, from: Place, target: usize, into: Place) {
+        let action = Action::Copy { from, block: source, into };
+        self.steps.push(Step { blocks: target..target.saturating_add(1), action });
+    }
+
+    /// The number of blocks.
     #[doc(hidden)]
-    pub fn parts(&self) -> (usize, &[Step]) {
-        (self.blocks, &self.steps)
+    pub fn blocks(&self) -> usize {
+        self.blocks
+    }
+
+    /// The steps.
+    #[doc(hidden)]
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// The steps, for tests that break them.
+    #[doc(hidden)]
+    pub fn steps_mut(&mut self) -> &mut Vec<Step> {
+        &mut self.steps
     }
 }

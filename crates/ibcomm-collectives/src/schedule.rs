@@ -3,18 +3,28 @@
 use std::collections::HashMap;
 
 use crate::plan::{Action, Step};
-use crate::{Place, Plan};
+use crate::{Collective, Place, Plan};
 
 /// Which places share memory on this rank. Other ranks may differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Aliasing {
-    /// The input is the output.
+    /// The input is the output, or the smaller of them is this rank's part of the other.
     pub in_place: bool,
     /// Partial results are kept in the output, which takes elements of the same width.
     pub partials_in_output: bool,
 }
 
 impl Aliasing {
+    /// The aliasing of a call on `rank`. `widens` is for partial results wider than an element.
+    pub fn of(collective: Collective, rank: usize, in_place: bool, widens: bool) -> Self {
+        let has_whole_result =
+            [Collective::Allreduce, Collective::Reduce(rank)].contains(&collective);
+        Self {
+            in_place: in_place && collective != Collective::UnevenAlltoall,
+            partials_in_output: has_whole_result && !widens,
+        }
+    }
+
     /// The place whose memory holds `place`.
     #[inline]
     pub fn memory_of(self, place: Place) -> Place {
@@ -44,6 +54,10 @@ pub(crate) struct Node {
     pub(crate) turns: Vec<(usize, usize)>,
     /// Earlier steps that must be done with an element before this one touches it.
     pub(crate) after: Vec<usize>,
+    /// Earlier steps that must be complete before this one starts, as one of the two shifts blocks.
+    pub(crate) after_all_of: Vec<usize>,
+    /// Whether it touches the caller's memory, where parts may lie apart.
+    pub(crate) touches_caller: bool,
     pub(crate) may_lend: bool,
     pub(crate) is_read_later: bool,
 }
@@ -52,16 +66,19 @@ pub(crate) struct Node {
 #[derive(Debug)]
 pub struct Schedule {
     pub(crate) blocks: usize,
+    pub(crate) parts: Vec<usize>,
+    pub(crate) is_scratch_free: bool,
     pub(crate) nodes: Vec<Node>,
     /// Each lane with its steps, in order.
     pub(crate) lanes: Vec<(Lane, Vec<usize>)>,
     peers: Vec<usize>,
     aliasing: Aliasing,
-    needs_scratch: bool,
+    /// By place, whether its own memory is written.
+    is_written: [bool; 4],
 }
 
 /// Who has used one block of one memory.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct History {
     writer: Option<usize>,
     readers: Vec<usize>,
@@ -72,18 +89,30 @@ impl Schedule {
     pub fn new(plan: &Plan, aliasing: Aliasing) -> Self {
         let mut schedule = Self {
             blocks: plan.blocks,
+            parts: plan.parts.clone(),
+            is_scratch_free: plan.is_scratch_free,
             nodes: Vec::with_capacity(plan.steps.len()),
             lanes: Vec::new(),
             peers: Vec::new(),
             aliasing,
-            needs_scratch: false,
+            is_written: [false; 4],
         };
-        let (mut lane_indices, mut histories) = (HashMap::new(), HashMap::new());
-        for step in &plan.steps {
+        let mut lane_indices = HashMap::new();
+        let mut histories = vec![<[History; 4]>::default(); plan.blocks];
+        for step in plan.steps.iter().filter(|step| !copies_onto_itself(step, aliasing)) {
             let turns = schedule.take_turns(step, &mut lane_indices);
-            let after = schedule.find_hazards(step, &mut histories);
-            let step = step.clone();
-            schedule.nodes.push(Node { step, turns, after, may_lend: true, is_read_later: false });
+            let hazards = schedule.find_hazards(step, &mut histories);
+            let (after_all_of, after) = schedule.split_hazards(step, hazards);
+            let mut places = step.reads().into_iter().map(|(place, _)| place).chain(step.writes());
+            schedule.nodes.push(Node {
+                step: step.clone(),
+                turns,
+                after,
+                after_all_of,
+                touches_caller: places.any(|place| !is_scratch(aliasing.memory_of(place))),
+                may_lend: true,
+                is_read_later: false,
+            });
         }
         schedule.peers.sort_unstable();
         schedule.peers.dedup();
@@ -101,6 +130,7 @@ impl Schedule {
             Action::Reduce { sources, .. } => {
                 sources.iter().filter_map(|s| s.peer).map(Lane::From).collect()
             }
+            Action::Copy { .. } => Vec::new(),
         };
         if lanes.is_empty() {
             lanes.push(Lane::Local);
@@ -120,16 +150,12 @@ impl Schedule {
         lanes.into_iter().map(take_turn).collect()
     }
 
-    fn find_hazards(
-        &mut self,
-        step: &Step,
-        histories: &mut HashMap<(Place, usize), History>,
-    ) -> Vec<usize> {
+    fn find_hazards(&mut self, step: &Step, histories: &mut [[History; 4]]) -> Vec<usize> {
         let this = self.nodes.len();
         let mut after = Vec::new();
-        for memory in step.reads().into_iter().map(|place| self.aliasing.memory_of(place)) {
-            for block in step.blocks.clone() {
-                let history = histories.entry((memory, block)).or_default();
+        for (place, blocks) in step.reads() {
+            let memory = self.aliasing.memory_of(place) as usize;
+            for history in histories[blocks].iter_mut().map(|block| &mut block[memory]) {
                 history.readers.push(this);
                 if let Some(writer) = history.writer {
                     self.nodes[writer].is_read_later = true;
@@ -138,13 +164,16 @@ impl Schedule {
             }
         }
         if let Some(memory) = step.writes().map(|place| self.aliasing.memory_of(place)) {
-            self.needs_scratch |= memory == Place::Partial;
-            for block in step.blocks.clone() {
-                let history = histories.entry((memory, block)).or_default();
+            self.is_written[memory as usize] = true;
+            // Two ranks that each wait to overwrite what they lent the other would wait for ever.
+            // A share of one array can only come back after the loan of it was read.
+            let follows_loans =
+                self.parts.is_empty() && matches!(step.action, Action::Receive { .. });
+            for block in &mut histories[step.blocks.clone()] {
+                let history = &mut block[memory as usize];
                 after.extend(history.writer.replace(this));
                 for reader in history.readers.drain(..).filter(|&reader| reader != this) {
-                    // Two ranks that each reduce into what they lent the other would wait for ever.
-                    self.nodes[reader].may_lend &= !matches!(step.action, Action::Reduce { .. });
+                    self.nodes[reader].may_lend &= follows_loans;
                     after.push(reader);
                 }
             }
@@ -152,6 +181,17 @@ impl Schedule {
         after.sort_unstable();
         after.dedup();
         after
+    }
+
+    /// The earlier steps that `step` must wait for as a whole, and those that it can follow.
+    fn split_hazards(&self, step: &Step, hazards: Vec<usize>) -> (Vec<usize>, Vec<usize>) {
+        let shifts = |step: &Step| step.shifted_source().is_some();
+        let (mut whole, followed): (Vec<_>, _) =
+            hazards.into_iter().partition(|&node| shifts(step) || shifts(&self.nodes[node].step));
+        // A lane completes its steps in order, so a send waits only for the last copy that packs it.
+        whole.reverse();
+        whole.dedup_by_key(|&mut node| self.nodes[node].turns[0].0);
+        (whole, followed)
     }
 
     /// The number of blocks.
@@ -171,9 +211,19 @@ impl Schedule {
         self.aliasing
     }
 
-    /// Whether partial results need memory of their own.
+    /// Whether `place` needs a region of scratch memory, apart from that of any other place.
     #[inline]
-    pub fn needs_scratch(&self) -> bool {
-        self.needs_scratch
+    pub fn uses_scratch(&self, place: Place) -> bool {
+        is_scratch(place) && self.is_written[place as usize]
     }
+}
+
+#[inline]
+fn is_scratch(memory: Place) -> bool {
+    matches!(memory, Place::Partial | Place::Transit)
+}
+
+fn copies_onto_itself(step: &Step, aliasing: Aliasing) -> bool {
+    let Action::Copy { from, block, into } = step.action else { return false };
+    block == step.blocks.start && aliasing.memory_of(from) == aliasing.memory_of(into)
 }

@@ -1,24 +1,26 @@
 //! Fits any number of ranks to a power of two.
 //!
-//! The lowest ranks pair up. The odd one of each pair hands its input to the even one, sits the
+//! The first ranks in host order pair up. The odd one of each pair hands its input to the even one, sits the
 //! algorithm out, and gets the result back.
 
 use std::ops::Range;
 
-use crate::{Place, Plan, Source};
+use super::team::position_of;
+use crate::{Layout, Place, Plan, Source};
 
 /// One rank's seat in the cube.
-pub(super) struct Corner {
+pub(super) struct Corner<'a> {
     pub(super) index: usize,
     pub(super) dimensions: u32,
     pairs: usize,
+    order: &'a [usize],
 }
 
-impl Corner {
+impl Corner<'_> {
     /// The rank that is across `dimension`.
     pub(super) fn partner(&self, dimension: u32) -> usize {
         let index = self.index ^ (1 << dimension);
-        index + index.min(self.pairs)
+        self.order[index + index.min(self.pairs)]
     }
 
     pub(super) fn is_upper(&self, dimension: u32) -> bool {
@@ -52,23 +54,25 @@ impl Corner {
 /// Wraps the steps that `in_cube` adds for a corner. There must be at least two ranks.
 pub(super) fn allreduce(
     rank: usize,
-    ranks: usize,
+    layout: &Layout,
     blocks: usize,
-    in_cube: impl FnOnce(&mut Plan, &Corner),
+    in_cube: impl FnOnce(&mut Plan, &Corner<'_>),
 ) -> Plan {
-    let dimensions = ranks.ilog2();
-    let pairs = ranks - (1 << dimensions);
+    let order = &layout.host_order()[..];
+    let (position, dimensions) = (position_of(rank, order), order.len().ilog2());
+    let pairs = order.len() - (1 << dimensions);
     let mut plan = Plan::new(blocks);
-    if rank >= 2 * pairs {
-        in_cube(&mut plan, &Corner { index: rank - pairs, dimensions, pairs });
-    } else if rank % 2 == 1 {
-        plan.send(rank - 1, 0..blocks, Place::Input);
-        plan.receive(rank - 1, 0..blocks, Place::Output);
+    if position >= 2 * pairs {
+        in_cube(&mut plan, &Corner { index: position - pairs, dimensions, pairs, order });
+    } else if position % 2 == 1 {
+        plan.send(order[position - 1], 0..blocks, Place::Input);
+        plan.receive(order[position - 1], 0..blocks, Place::Output);
     } else {
-        let sources = [Source::local(Place::Input), Source::peer(rank + 1, Place::Input)];
+        let odd = order[position + 1];
+        let sources = [Source::local(Place::Input), Source::peer(odd, Place::Input)];
         plan.reduce(0..blocks, sources, Place::Partial);
-        in_cube(&mut plan, &Corner { index: rank / 2, dimensions, pairs });
-        plan.send(rank + 1, 0..blocks, Place::Output);
+        in_cube(&mut plan, &Corner { index: position / 2, dimensions, pairs, order });
+        plan.send(odd, 0..blocks, Place::Output);
     }
     plan
 }

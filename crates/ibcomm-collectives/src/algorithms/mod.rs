@@ -1,60 +1,158 @@
-//! The algorithms. In their descriptions `p` is the number of ranks and `n` the bytes of the call.
+//! The algorithms.
 
-mod broadcast;
+mod binomial;
+mod bruck;
+mod circulant;
 mod direct;
+mod double_tree;
 mod doubling;
+mod hierarchical;
 mod hypercube;
 mod rabenseifner;
 mod ring;
+mod team;
+mod tree;
 
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Plan;
+pub(crate) use self::bruck::{blocks as bruck_blocks, moved as bruck_moved};
+pub(crate) use self::circulant::skips;
+pub(crate) use self::hierarchical::MOST_HOSTS_IN_A_RING;
+use self::team::Phases;
+use self::tree::Tree;
+use crate::{Collective, Layout, Plan};
 
-/// A way to run a collective. Each works for any number of ranks and any length.
+/// A way to run a collective. Each works for any layout and any length.
+///
+/// Below, p is the number of ranks and n the bytes of the whole array. Bytes are those that the
+/// busiest rank sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// Reduce-scatter, then allgather, around a ring: 2(p−1) rounds, 2n(p−1)/p bytes, two peers.
+    /// Around a ring that goes host by host, with two peers. A reduce-scatter or an allgather takes
+    /// p−1 rounds and n(p−1)/p bytes, and an allreduce is one after the other. A broadcast or a
+    /// reduce flows along it as a chain: p−1 rounds, n bytes.
     Ring,
-    /// Recursive halving, then doubling: 2⌊log₂ p⌋ rounds and under 2n bytes. Past a power of two
-    /// it takes two more rounds of n bytes.
+    /// An allreduce by recursive halving, then doubling: 2⌊log₂ p⌋ rounds and under 2n bytes. Past
+    /// a power of two it takes two more rounds of n bytes.
     Rabenseifner,
-    /// Recursive doubling, for small messages: ⌊log₂ p⌋ rounds of n bytes, and two more past a
-    /// power of two.
+    /// For small messages. An allreduce by recursive doubling takes ⌊log₂ p⌋ rounds of n bytes, and
+    /// two more past a power of two. The collectives with a root take ⌊log₂ p⌋ rounds on a binomial
+    /// tree, whose root sends n⌈log₂ p⌉ bytes to broadcast and n(p−1)/p to scatter.
     Doubling,
-    /// Each rank reduces its share from all others in one pass, in rank order, then shares it:
-    /// two rounds, 2n(p−1)/p bytes, p−1 peers.
+    /// Everything goes straight to where it is needed, with p−1 peers, and is reduced in one pass
+    /// in rank order. It takes one round and n(p−1)/p bytes, but for these: an allreduce takes
+    /// twice both, a reduce two rounds and n bytes, and a broadcast n(p−1) bytes.
     Direct,
+    /// Each rank sends to the one that is a shrinking distance ahead. A reduce-scatter or an
+    /// allgather takes ⌈log₂ p⌉ rounds and n(p−1)/p bytes for any p (Träff 2025), and an allreduce
+    /// is one after the other. An alltoall (Bruck's) takes ⌈log₂ p⌉ rounds of at most n/2 bytes.
+    Circulant,
+    /// Half of the data flows along each of two binary trees, in which no rank has children twice.
+    /// A broadcast or a reduce takes about log₂ p rounds and n bytes, and an allreduce twice both.
+    /// Across hosts, a rank that speaks for its host broadcasts up to 2n bytes more within it.
+    Tree,
+    /// An allreduce as a reduce-scatter within each host, an allreduce of each share across the h
+    /// hosts, and an allgather within each host: 2 + 2⌈log₂ h⌉ rounds (2h up to four hosts), and
+    /// 2n(h−1)/h bytes out of each host, spread over all its ranks and so over its rails.
+    Hierarchical,
 }
 
 impl Algorithm {
     /// Every algorithm.
-    pub const ALL: &[Self] = &[Self::Ring, Self::Rabenseifner, Self::Doubling, Self::Direct];
+    pub const ALL: &[Self] = &[
+        Self::Ring,
+        Self::Rabenseifner,
+        Self::Doubling,
+        Self::Direct,
+        Self::Circulant,
+        Self::Tree,
+        Self::Hierarchical,
+    ];
 
-    /// The allreduce plan of `rank`, which must be below `ranks`.
-    pub fn allreduce(self, rank: usize, ranks: usize) -> Plan {
-        match self {
-            _ if ranks <= 1 => direct::allreduce(0, 1),
-            Self::Ring => ring::allreduce(rank, ranks),
-            Self::Rabenseifner => rabenseifner::allreduce(rank, ranks),
-            Self::Doubling => doubling::allreduce(rank, ranks),
-            Self::Direct => direct::allreduce(rank, ranks),
+    /// Whether it has a form for `collective`. `Direct` has one for each.
+    pub fn serves(self, collective: Collective) -> bool {
+        use Collective::*;
+        match collective {
+            _ if self == Self::Direct => true,
+            Allreduce => true,
+            Broadcast(_) | Reduce(_) => matches!(self, Self::Ring | Self::Doubling | Self::Tree),
+            ReduceScatter | Allgather => matches!(self, Self::Ring | Self::Circulant),
+            Alltoall => self == Self::Circulant,
+            UnevenAlltoall => false,
+            Gather(_) | Scatter(_) => self == Self::Doubling,
         }
     }
 
-    /// The broadcast plan of `rank`, if the algorithm has one: a chain for `Ring`, a binomial tree
-    /// for `Doubling`, a star for `Direct`. `rank` and `root` must be below `ranks`.
-    pub fn broadcast(self, rank: usize, ranks: usize, root: usize) -> Option<Plan> {
-        let parent_of = broadcast::tree(self)?;
-        Some(broadcast::along(parent_of, rank, ranks, root))
+    /// Whether it has a form for `collective` that takes parts of different lengths. Except in
+    /// [`Collective::UnevenAlltoall`], every rank must know all the lengths.
+    pub fn serves_uneven(self, collective: Collective) -> bool {
+        self.serves(collective) && collective.has_parts() && collective != Collective::Alltoall
     }
 
-    /// Whether an allreduce on this many ranks gives each element the left fold in rank order.
-    pub fn folds_in_rank_order(self, ranks: usize) -> bool {
-        // On three ranks a hypercube pairs ranks 0 and 1 first. With two, order cannot matter.
-        ranks <= 2 || self == Self::Direct || (ranks == 3 && self != Self::Ring)
+    /// The plan of `rank`, unless the algorithm does not serve `collective`, or `rank` or the root
+    /// is not in `layout`.
+    pub fn plan(self, collective: Collective, rank: usize, layout: &Layout) -> Option<Plan> {
+        let ranks = layout.ranks();
+        if !self.serves(collective) || rank.max(collective.root().unwrap_or(0)) >= ranks {
+            return None;
+        }
+        Some(match (self, collective) {
+            _ if self.is_direct_on(layout) => direct::plan(collective, rank, ranks),
+            (Self::Ring, Collective::Broadcast(root) | Collective::Reduce(root)) => {
+                tree::plan(collective, rank, &[Tree::chain(layout, root)])
+            }
+            (Self::Ring, _) => ring::Ring::plan(collective, rank, layout.ring_order()),
+            (Self::Rabenseifner, _) => rabenseifner::allreduce(rank, layout),
+            (Self::Doubling, Collective::Broadcast(root) | Collective::Reduce(root)) => {
+                tree::plan(collective, rank, &[binomial::tree(layout, root)])
+            }
+            (Self::Doubling, Collective::Gather(root)) => binomial::gather(rank, layout, root),
+            (Self::Doubling, Collective::Scatter(root)) => binomial::scatter(rank, layout, root),
+            (Self::Doubling, _) => doubling::allreduce(rank, layout),
+            (Self::Circulant, Collective::Alltoall) => bruck::alltoall(rank, layout),
+            (Self::Circulant, _) => circulant::plan(collective, rank, layout),
+            (Self::Tree, _) => {
+                tree::plan(collective, rank, &double_tree::trees(layout, collective.root()))
+            }
+            _ => hierarchical::allreduce(rank, layout),
+        })
+    }
+
+    /// The allreduce plan of `rank` among `ranks` on one host.
+    ///
+    /// # Panics
+    ///
+    /// If `rank` is not below `ranks`.
+    pub fn allreduce(self, rank: usize, ranks: usize) -> Plan {
+        let plan = self.plan(Collective::Allreduce, rank, &Layout::one_host(ranks));
+        plan.expect("the rank is below the number of ranks")
+    }
+
+    /// Whether it serves `collective` and gives each element the left fold in rank order. That
+    /// holds of every collective that only moves data.
+    pub fn folds_in_rank_order(self, collective: Collective, layout: &Layout) -> bool {
+        // On three ranks a hypercube pairs the first two first. Among two, order cannot matter.
+        let pairs_lowest_first = || {
+            matches!(self, Self::Rabenseifner | Self::Doubling)
+                && (collective, layout.ranks()) == (Collective::Allreduce, 3)
+                && layout.seats().last().and_then(|seats| seats.last()) == Some(&2)
+        };
+        self.serves(collective)
+            && (!collective.reduces()
+                || layout.ranks() <= 2
+                || self.is_direct_on(layout)
+                || pairs_lowest_first())
+    }
+
+    /// Whether it comes to the same as `Direct`.
+    pub(crate) fn is_direct_on(self, layout: &Layout) -> bool {
+        match self {
+            Self::Direct => true,
+            Self::Hierarchical => layout.hosts() <= 1,
+            _ => layout.ranks() <= 1,
+        }
     }
 
     fn name(self) -> &'static str {
@@ -63,6 +161,9 @@ impl Algorithm {
             Self::Rabenseifner => "rabenseifner",
             Self::Doubling => "doubling",
             Self::Direct => "direct",
+            Self::Circulant => "circulant",
+            Self::Tree => "tree",
+            Self::Hierarchical => "hierarchical",
         }
     }
 }

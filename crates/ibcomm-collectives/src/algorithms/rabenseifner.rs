@@ -1,13 +1,13 @@
 //! Partners halve their share along each dimension of a hypercube, then retrace their steps.
 //!
-//! The nearest ranks, which are the likeliest to share a host, swap the largest halves.
+//! Neighbours in host order, which are the likeliest to share a host, swap the largest halves.
 
 use super::hypercube;
-use crate::{Place, Plan};
+use crate::{Layout, Place, Plan};
 
-pub(super) fn allreduce(rank: usize, ranks: usize) -> Plan {
-    let blocks = 1 << ranks.ilog2();
-    hypercube::allreduce(rank, ranks, blocks, |plan, corner| {
+pub(super) fn allreduce(rank: usize, layout: &Layout) -> Plan {
+    let blocks = 1 << layout.ranks().ilog2();
+    hypercube::allreduce(rank, layout, blocks, |plan, corner| {
         let mut share = 0..blocks;
         let mut splits = Vec::new();
         for dimension in 0..corner.dimensions {

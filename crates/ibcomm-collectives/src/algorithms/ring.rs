@@ -1,22 +1,29 @@
-//! Block `b` sets out from rank `b + 1`, is complete at rank `b`, and goes round once more.
+//! A block sets out from the member after its owner, is complete at its owner, and goes round once
+//! more. Each phase takes p−1 rounds of one block.
 
+use super::team::{Phases, Team};
 use crate::{Place, Plan, Source};
 
-pub(super) fn allreduce(rank: usize, ranks: usize) -> Plan {
-    let behind = |distance: usize| (rank + ranks - distance) % ranks;
-    let block = |distance: usize| behind(distance)..behind(distance) + 1;
-    let (previous, next) = (behind(1), (rank + 1) % ranks);
-    let mut plan = Plan::new(ranks);
-    for round in 1..ranks {
-        let carried = if round == 1 { Place::Input } else { Place::Partial };
-        let into = if round == ranks - 1 { Place::Output } else { Place::Partial };
-        plan.send(next, block(round), carried);
-        let sources = [Source::peer(previous, carried), Source::local(Place::Input)];
-        plan.reduce(block(round + 1), sources, into);
+pub(super) struct Ring;
+
+impl Phases for Ring {
+    fn reduce_scatter(plan: &mut Plan, team: &Team) {
+        let (previous, this, next) = (team.behind(1), team.ahead(0), team.ahead(1));
+        for round in 1..team.len() {
+            let carried = |holds| if round == 1 { holds } else { Place::Partial };
+            let into = if round == team.len() - 1 { Place::Output } else { Place::Partial };
+            plan.send(next.rank, team.block(team.len() - round), carried(this.holds));
+            let theirs = Source::peer(previous.rank, carried(previous.holds));
+            let sources = [theirs, Source::local(this.holds)];
+            plan.reduce(team.block(team.len() - round - 1), sources, into);
+        }
     }
-    for round in 1..ranks {
-        plan.send(next, block(round - 1), Place::Output);
-        plan.receive(previous, block(round), Place::Output);
+
+    fn allgather(plan: &mut Plan, team: &Team, own: Place) {
+        for round in 1..team.len() {
+            let from = if round == 1 { own } else { Place::Output };
+            plan.send(team.ahead(1).rank, team.block(team.len() - round + 1), from);
+            plan.receive(team.behind(1).rank, team.block(team.len() - round), Place::Output);
+        }
     }
-    plan
 }

@@ -1,24 +1,17 @@
 //! Proves plans right by running them on symbols.
 
+mod form;
+mod goal;
+mod memory;
 mod symbols;
 mod world;
 
-use std::collections::HashSet;
+use std::iter::once;
 
-use self::world::{Conditions, World};
-use crate::plan::{Action, Step};
+use self::world::{LARGEST_CHUNK, World};
 use crate::schedule::{Aliasing, Schedule};
-use crate::{Place, Plan};
-
-/// What a set of plans is meant to compute.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Collective {
-    /// Every output holds every rank's input exactly once, associated the same way on all ranks.
-    Allreduce,
-    /// Every output holds what the output of this root held at the start.
-    Broadcast(usize),
-}
+use crate::shape::{Extent, OPEN_WINDOWS, Shape};
+use crate::{Collective, Place, Plan};
 
 /// What is wrong with a set of plans.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,8 +24,10 @@ pub enum CheckError {
     Deadlock { ranks: Vec<usize> },
     #[error("rank {rank} reads {place:?} before it is written, or after it is overwritten")]
     StaleRead { rank: usize, place: Place },
-    #[error("rank {to} expects other blocks, or another place, than rank {from} sends")]
+    #[error("rank {to} expects more, less, or another place than rank {from} sends")]
     WrongMessage { from: usize, to: usize },
+    #[error("rank {rank} reduces or ends with an element that belongs elsewhere")]
+    WrongElement { rank: usize },
     #[error("rank {rank}'s result holds the contribution of rank {contributor} {times} times")]
     Contribution { rank: usize, contributor: usize, times: usize },
     #[error("rank {rank} associates its result differently from rank 0, so their bits may differ")]
@@ -42,57 +37,74 @@ pub enum CheckError {
 /// Checks one plan per rank, in rank order.
 ///
 /// The plans run over links that hold one chunk, with and without lending, in place and not, with
-/// wide and narrow partial results, on lengths from zero to several windows.
+/// wide and narrow partial results, on lengths from zero to several windows. Plans with one block
+/// for each part also run on uneven parts, unless the collective has none.
 pub fn check(collective: Collective, plans: &[Plan]) -> Result<(), CheckError> {
-    let blocks = plans.first().map_or(1, |plan| plan.blocks);
-    for (rank, plan) in plans.iter().enumerate() {
-        let flaw = match collective {
-            _ if plan.blocks == 0 => Some("it has no blocks"),
-            _ if plan.blocks != blocks => Some("it has another number of blocks than rank 0's"),
-            Collective::Broadcast(root) if root >= plans.len() => Some("the root is not a rank"),
-            _ => plan.steps.iter().find_map(|step| flaw_in(step, rank, plans.len(), blocks)),
-        };
-        if let Some(reason) = flaw {
+    for rank in 0..plans.len() {
+        if let Some(reason) = form::flaw(collective, rank, plans) {
             return Err(CheckError::Malformed { rank, reason: reason.to_owned() });
         }
     }
-    for (in_place, partials_in_output) in
-        [(false, false), (false, true), (true, false), (true, true)]
-    {
-        let aliasing = Aliasing { in_place, partials_in_output };
-        let schedules: Vec<_> = plans.iter().map(|plan| Schedule::new(plan, aliasing)).collect();
-        // One full window of three-element blocks and a ragged one; then windows that reuse slots.
-        let (ragged, reusing) =
-            ((3 * blocks + blocks / 2 + 1, 3 * blocks), (2 * blocks + 1, blocks));
-        for ((count, window), lend) in
-            [(ragged, false), (ragged, true), (reusing, true), ((0, 1), true)]
-        {
-            World::new(collective, &schedules, Conditions { count, window, lend }).run()?;
+    let Some(first) = plans.first() else { return Ok(()) };
+    let trials = trials(collective, plans.len(), first.blocks);
+    let has_partials = |plan: &Plan| plan.steps.iter().any(|s| s.writes() == Some(Place::Partial));
+    let is_width_moot = !plans.iter().any(has_partials);
+    let mut tried: Vec<Vec<Aliasing>> = Vec::new();
+    for (in_place, widens) in [(false, true), (false, false), (true, true), (true, false)] {
+        let aliasing = |rank| Aliasing::of(collective, rank, in_place, widens || is_width_moot);
+        let aliasings: Vec<Aliasing> = (0..plans.len()).map(aliasing).collect();
+        if tried.contains(&aliasings) {
+            continue;
         }
+        let schedules: Vec<_> =
+            plans.iter().zip(&aliasings).map(|(plan, &of)| Schedule::new(plan, of)).collect();
+        for (shapes, lends) in &trials {
+            World::new(collective, &schedules, shapes, *lends).run()?;
+        }
+        tried.push(aliasings);
     }
     Ok(())
 }
 
-fn flaw_in(step: &Step, rank: usize, ranks: usize, blocks: usize) -> Option<&'static str> {
-    let peers = match &step.action {
-        Action::Send { to: peer, .. } | Action::Receive { from: peer, .. } => vec![*peer],
-        Action::Reduce { sources, .. } if sources.is_empty() => {
-            return Some("a reduction has no source");
-        }
-        Action::Reduce { sources, .. } if sources.iter().any(|s| s.place == Place::Output) => {
-            return Some("a reduction takes a final result, which is already rounded");
-        }
-        Action::Reduce { sources, .. } => sources.iter().filter_map(|source| source.peer).collect(),
+/// The calls to try: each rank's shape, and whether links lend.
+fn trials(collective: Collective, ranks: usize, blocks: usize) -> Vec<(Vec<Shape>, bool)> {
+    let shapes = |extent: &dyn Fn(usize) -> Extent, window| -> Vec<Shape> {
+        // Ranks differ in the size of their chunks, as they do on mixed links.
+        let chunk = |rank: usize| if rank % 3 == 2 { LARGEST_CHUNK } else { 1 };
+        let shape = |rank| Shape {
+            extent: extent(rank),
+            window,
+            chunk: chunk(rank),
+            open_windows: OPEN_WINDOWS,
+        };
+        (0..ranks).map(shape).collect()
     };
-    if step.blocks.is_empty() || step.blocks.end > blocks {
-        Some("a step names no block, or one that does not exist")
-    } else if step.writes() == Some(Place::Input) {
-        Some("a step writes to the input")
-    } else if peers.iter().any(|&peer| peer == rank || peer >= ranks) {
-        Some("a step's peer is not another rank")
-    } else if peers.iter().collect::<HashSet<_>>().len() < peers.len() {
-        Some("a reduction takes two sources from one peer")
-    } else {
-        None
+    let alike = |extent: Extent, window| shapes(&|_| extent.clone(), window);
+    // A full window of three-element blocks and a ragged one; windows that reuse slots; nothing.
+    let [ragged, reusing, empty] = match collective {
+        Collective::UnevenAlltoall => [4, 2, 1].map(|bound| {
+            let len = |from: usize, to: usize| (3 * from + to + from * to / 2 + 2) % bound;
+            let sent = |rank| (0..ranks).map(move |to| len(rank, to));
+            shapes(&|rank| packed(sent(rank).chain((0..ranks).map(|from| len(from, rank)))), bound)
+        }),
+        _ if collective.has_parts() => {
+            [(4, 3), (3, 1), (0, 1)].map(|(len, window)| alike(Extent::Even(len), window))
+        }
+        _ => [(3 * blocks + blocks / 2 + 1, 3 * blocks), (2 * blocks + 1, blocks), (0, 1)]
+            .map(|(len, window)| alike(Extent::Whole(len), window)),
+    };
+    let mut trials = vec![(ragged.clone(), false), (ragged, true), (reusing, true), (empty, true)];
+    if collective.has_parts() && collective != Collective::Alltoall && blocks == ranks {
+        let lens = [5, 0, 1, 3, 0, 0, 2].into_iter().cycle().take(ranks);
+        trials.push((alike(packed(lens), 2), true));
     }
+    trials
+}
+
+fn packed(lens: impl Iterator<Item = usize>) -> Extent {
+    let ends = lens.scan(0, |end, len| {
+        *end += len;
+        Some(*end)
+    });
+    Extent::Uneven(once(0).chain(ends).collect())
 }

@@ -1,43 +1,27 @@
-//! All ranks of one call, with symbols for memory.
+//! All ranks of one call, on links that hold one chunk.
 
-use super::symbols::{Symbol, Symbols};
-use super::{CheckError, Collective};
-use crate::Place;
-use crate::pipeline::{Executor, Pipeline, Progress, Shape, Started, Work};
+use super::CheckError;
+use super::memory::{Memory, Stage, Word};
+use super::symbols::Symbols;
+use crate::pipeline::{Executor, Offsets, Pipeline, Progress, Started, Work};
 use crate::plan::Action;
 use crate::schedule::{Lane, Schedule};
+use crate::shape::Shape;
+use crate::{Collective, Place, Source};
 
-const OPEN_WINDOWS: usize = 2;
-
-#[derive(Clone, Copy)]
-pub(super) struct Conditions {
-    pub(super) count: usize,
-    pub(super) window: usize,
-    pub(super) lend: bool,
-}
-
-/// What a word of memory holds, and which element of which place that is meant to be.
-#[derive(Clone, Copy)]
-struct Word {
-    place: Place,
-    element: usize,
-    symbol: Symbol,
-}
-
-#[derive(Clone, Copy)]
-struct Position {
-    element: usize,
-    scratch: usize,
-}
+/// The most elements in a chunk.
+pub(super) const LARGEST_CHUNK: usize = 2;
 
 /// The one message that a link holds. A loan is read only when it is received.
 #[derive(Clone, Copy)]
 struct Message {
     place: Place,
-    next: Position,
+    next: Offsets,
     len: usize,
-    /// The symbols still to come, last first, unless they are lent.
-    copied: Option<[Symbol; 2]>,
+    /// What the sending step has left, with this message.
+    left: usize,
+    /// The words still to come, last first, unless they are lent.
+    copied: [Option<Word>; LARGEST_CHUNK],
 }
 
 #[derive(Clone, Copy, Default)]
@@ -47,59 +31,45 @@ struct Link {
 }
 
 pub(super) struct World<'a> {
-    collective: Collective,
     schedules: &'a [Schedule],
-    conditions: Conditions,
+    shapes: &'a [Shape],
+    lends: bool,
     symbols: Symbols,
-    /// By rank, then by place.
-    memory: Vec<[Vec<Option<Word>>; 3]>,
+    memory: Memory<'a>,
     /// By sender, then by the receiver's index among its peers.
     links: Vec<Vec<Link>>,
     /// The rank whose turn it is.
     rank: usize,
 }
 
+fn advanced(at: Offsets, elements: usize) -> Offsets {
+    Offsets { first: at.first + elements, scratch: at.scratch + elements }
+}
+
 impl<'a> World<'a> {
     pub(super) fn new(
         collective: Collective,
         schedules: &'a [Schedule],
-        conditions: Conditions,
+        shapes: &'a [Shape],
+        lends: bool,
     ) -> Self {
-        let empty = || std::array::from_fn(|_| vec![None; conditions.count]);
-        let mut world = Self {
-            collective,
+        Self {
             schedules,
-            conditions,
+            shapes,
+            lends,
             symbols: Symbols::new(schedules.len()),
-            memory: schedules.iter().map(|_| empty()).collect(),
+            memory: Memory::new(collective, schedules, shapes),
             links: schedules.iter().map(|s| vec![Link::default(); s.peers().len()]).collect(),
             rank: 0,
-        };
-        let (contributors, place) = match collective {
-            Collective::Allreduce => (0..schedules.len(), Place::Input),
-            Collective::Broadcast(root) => (root..root + 1, Place::Output),
-        };
-        for rank in contributors {
-            for element in 0..conditions.count {
-                world.write(rank, place, Position { element, scratch: 0 }, rank);
-            }
         }
-        world
     }
 
     pub(super) fn run(mut self) -> Result<(), CheckError> {
-        let Conditions { count, window, .. } = self.conditions;
-        // Ranks differ in the size of their chunks, as they do on mixed links.
-        let shape = |rank: usize| Shape {
-            count,
-            window,
-            chunk: 1 + rank % 3 / 2,
-            open_windows: OPEN_WINDOWS,
-        };
+        let (schedules, shapes) = (self.schedules, self.shapes);
         let mut running = Vec::new();
-        for (rank, schedule) in self.schedules.iter().enumerate() {
+        for (rank, schedule) in schedules.iter().enumerate() {
             let mut pipeline = Pipeline::default();
-            pipeline.begin(schedule, &shape(rank));
+            pipeline.begin(schedule, &shapes[rank]);
             running.push((rank, Some(pipeline)));
         }
         while !running.is_empty() {
@@ -107,7 +77,7 @@ impl<'a> World<'a> {
             for (rank, state) in &mut running {
                 self.rank = *rank;
                 while let Some(pipeline) = state {
-                    match pipeline.advance(&self.schedules[*rank], &shape(*rank), &mut self)? {
+                    match pipeline.advance(&schedules[*rank], &shapes[*rank], &mut self)? {
                         Progress::Stalled => break,
                         Progress::Moved => {}
                         Progress::Finished => *state = None,
@@ -117,50 +87,16 @@ impl<'a> World<'a> {
             }
             running.retain(|(_, state)| state.is_some());
             if !moved {
-                return Err(CheckError::Deadlock {
-                    ranks: running.iter().map(|(rank, _)| *rank).collect(),
-                });
+                let ranks = running.iter().map(|(rank, _)| *rank).collect();
+                return Err(CheckError::Deadlock { ranks });
             }
         }
-        (0..count).try_for_each(|element| self.check_result(Position { element, scratch: 0 }))
-    }
-
-    fn check_result(&mut self, at: Position) -> Result<(), CheckError> {
-        let mut first = None;
-        for rank in 0..self.schedules.len() {
-            let result = self.read(rank, Place::Output, at)?;
-            if first == Some(result) {
-                continue;
-            }
-            for (contributor, times) in self.symbols.contributions(result).into_iter().enumerate() {
-                let is_due = [Collective::Allreduce, Collective::Broadcast(contributor)]
-                    .contains(&self.collective);
-                if times != usize::from(is_due) {
-                    return Err(CheckError::Contribution { rank, contributor, times });
-                }
-            }
-            if first.replace(result).is_some() {
-                return Err(CheckError::Association { rank });
+        for (from, links) in self.links.iter().enumerate() {
+            if let Some(index) = links.iter().position(|link| link.message.is_some()) {
+                return Err(CheckError::WrongMessage { from, to: schedules[from].peers()[index] });
             }
         }
-        Ok(())
-    }
-
-    fn word(&mut self, rank: usize, place: Place, at: Position) -> &mut Option<Word> {
-        let memory = self.schedules[rank].aliasing().memory_of(place);
-        let index = if memory == Place::Partial { at.scratch } else { at.element };
-        &mut self.memory[rank][memory as usize][index]
-    }
-
-    fn read(&mut self, rank: usize, place: Place, at: Position) -> Result<Symbol, CheckError> {
-        let word = self
-            .word(rank, place, at)
-            .filter(|word| (word.place, word.element) == (place, at.element));
-        word.map(|word| word.symbol).ok_or(CheckError::StaleRead { rank, place })
-    }
-
-    fn write(&mut self, rank: usize, place: Place, at: Position, symbol: Symbol) {
-        *self.word(rank, place, at) = Some(Word { place, element: at.element, symbol });
+        self.memory.check_results(&self.symbols)
     }
 
     fn link(&mut self, from: usize, to: usize) -> Option<&mut Link> {
@@ -181,43 +117,64 @@ impl<'a> World<'a> {
         if self.has_message(self.rank, to) {
             return Ok(None);
         }
-        let at = |offset| Position { element: work.first + offset, scratch: work.scratch + offset };
-        let mut symbols = [0; 2];
-        for offset in 0..work.len {
-            symbols[work.len - 1 - offset] = self.read(self.rank, place, at(offset))?;
+        let (lent, mut copied) = (self.lends && work.may_lend, [None; LARGEST_CHUNK]);
+        for index in 0..work.len {
+            let word = self.memory.read(self.rank, place, advanced(work.at, index))?;
+            copied[work.len - 1 - index] = (!lent).then_some(word);
         }
-        let lent = self.conditions.lend && work.may_lend;
-        let message =
-            Message { place, next: at(0), len: work.len, copied: (!lent).then_some(symbols) };
+        let message = Message { place, next: work.at, len: work.len, left: work.left, copied };
         Ok(self.link(self.rank, to).map(|link| {
             *link = Link { message: Some(message), sent: link.sent + 1 };
             Started { len: work.len, ticket: if lent { link.sent } else { 0 } }
         }))
     }
 
-    /// Takes one element of the waiting message, or all of an empty one.
+    /// Takes one element of the waiting message, or all of an empty one, if its place `fits`.
     fn take(
         &mut self,
         from: usize,
-        place: Place,
         work: &Work<'_>,
-    ) -> Result<Option<Symbol>, CheckError> {
-        let fits = |message: &Message| {
-            (message.place, message.next.element) == (place, work.first)
-                && (work.left.min(1)..=work.left).contains(&message.len)
-        };
+        fits: impl Fn(Place) -> bool,
+    ) -> Result<Option<Word>, CheckError> {
         let to = self.rank;
         let Some(link) = self.link(from, to) else { return Ok(None) };
-        let message =
-            link.message.take().filter(fits).ok_or(CheckError::WrongMessage { from, to })?;
+        let message = link.message.take().filter(|m| fits(m.place) && m.left == work.left);
+        let message = message.ok_or(CheckError::WrongMessage { from, to })?;
         let Some(len) = message.len.checked_sub(1) else { return Ok(None) };
-        let next =
-            Position { element: message.next.element + 1, scratch: message.next.scratch + 1 };
-        link.message = (len > 0).then_some(Message { next, len, ..message });
-        match message.copied {
-            Some(symbols) => Ok(Some(symbols[len])),
-            None => self.read(from, place, message.next).map(Some),
+        let rest = Message { next: advanced(message.next, 1), len, left: work.left - 1, ..message };
+        link.message = (len > 0).then_some(rest);
+        let lent = || self.memory.read(from, message.place, message.next);
+        message.copied[len].map_or_else(lent, Ok).map(Some)
+    }
+
+    /// One element of this rank's, unless the step is empty.
+    fn local(&self, place: Place, work: &Work<'_>) -> Result<Option<Word>, CheckError> {
+        (work.len > 0).then(|| self.memory.read(self.rank, place, work.source)).transpose()
+    }
+
+    fn fold(
+        &mut self,
+        sources: &[Source],
+        into: Place,
+        work: &Work<'_>,
+    ) -> Result<Option<Word>, CheckError> {
+        let stage = if into == Place::Partial { Stage::Partial } else { Stage::Final };
+        let mut result: Option<Word> = None;
+        for source in sources {
+            let operand = match source.peer {
+                Some(peer) => self.take(peer, work, |place| place == source.place)?,
+                None => self.local(source.place, work)?,
+            };
+            let Some(Word { element, mut symbol, .. }) = operand else { continue };
+            if let Some(left) = result {
+                if left.element != element {
+                    return Err(CheckError::WrongElement { rank: self.rank });
+                }
+                symbol = self.symbols.combine(left.symbol, symbol);
+            }
+            result = Some(Word { stage, element, symbol });
         }
+        Ok(result)
     }
 }
 
@@ -225,34 +182,24 @@ impl Executor for World<'_> {
     type Error = CheckError;
 
     fn start(&mut self, work: &Work<'_>) -> Result<Option<Started>, CheckError> {
-        let received;
-        let (sources, into) = match *work.action {
+        let (word, into) = match *work.action {
             Action::Send { to, from } => return self.send(to, from, work),
+            Action::Receive { from, .. } if !self.has_message(from, self.rank) => return Ok(None),
             Action::Receive { from, into } => {
-                received = [crate::Source::peer(from, into)];
-                (&received[..], into)
+                let is_as_wide = |place| (place == Place::Partial) == (into == Place::Partial);
+                (self.take(from, work, is_as_wide)?, into)
             }
-            Action::Reduce { ref sources, into } => (&sources[..], into),
+            Action::Reduce { ref sources, into } => {
+                let mut peers = sources.iter().filter_map(|source| source.peer);
+                if !peers.all(|peer| self.has_message(peer, self.rank)) {
+                    return Ok(None);
+                }
+                (self.fold(sources, into, work)?, into)
+            }
+            Action::Copy { from, into, .. } => (self.local(from, work)?, into),
         };
-        if !sources
-            .iter()
-            .filter_map(|source| source.peer)
-            .all(|peer| self.has_message(peer, self.rank))
-        {
-            return Ok(None);
-        }
-        let at = Position { element: work.first, scratch: work.scratch };
-        let mut result = None;
-        for source in sources {
-            let operand = match source.peer {
-                Some(peer) => self.take(peer, source.place, work)?,
-                None if work.len == 0 => None,
-                None => Some(self.read(self.rank, source.place, at)?),
-            };
-            result = result.into_iter().chain(operand).reduce(|a, b| self.symbols.combine(a, b));
-        }
-        if let Some(symbol) = result {
-            self.write(self.rank, into, at, symbol);
+        if let Some(word) = word {
+            self.memory.write(self.rank, into, work.at, word);
         }
         Ok(Some(Started { len: work.len.min(1), ticket: 0 }))
     }

@@ -1,6 +1,4 @@
 //! The algorithms, the checker, the scheduler and the cost model.
 
 mod algorithms;
-mod broken_plans;
-mod cost;
-mod pipeline;
+mod support;

@@ -1,0 +1,178 @@
+//! The costs of the collectives without a root.
+
+use super::tally::Hop;
+use super::{Counts, Estimate, ceil_log2};
+use crate::algorithms::{MOST_HOSTS_IN_A_RING, bruck_blocks, bruck_moved, skips};
+use crate::{Algorithm, Collective};
+
+/// A reduce-scatter, an allgather or both, on ranks in a circle.
+#[derive(Clone, Copy)]
+struct Circle {
+    members: usize,
+    /// The bytes of a block.
+    block: f64,
+    /// How many times wider than an element the first round's data is.
+    first_width: f64,
+    /// The ranks behind one adapter, if each member is on a host of its own.
+    crowd: Option<f64>,
+}
+
+impl Estimate {
+    pub(super) fn symmetric(&mut self, algorithm: Algorithm) -> Counts {
+        let block = self.bytes / self.ranks as f64;
+        let everybody = Circle { members: self.ranks, block, first_width: 1.0, crowd: None };
+        match algorithm {
+            Algorithm::Ring => self.ring(everybody),
+            Algorithm::Rabenseifner => self.hypercube(true),
+            Algorithm::Doubling => self.hypercube(false),
+            Algorithm::Direct => self.direct(),
+            Algorithm::Circulant if self.collective == Collective::Alltoall => self.bruck(),
+            Algorithm::Circulant => self.circulant(everybody),
+            Algorithm::Tree => self.double_tree(),
+            Algorithm::Hierarchical => self.hierarchical(),
+        }
+    }
+
+    /// Whether the collective has a phase that reduces, and one that only moves.
+    fn phases(&self) -> (bool, bool) {
+        (self.collective.reduces(), self.collective != Collective::ReduceScatter)
+    }
+
+    fn ring(&mut self, circle: Circle) -> Counts {
+        let ((reduces, moves), hops) = (self.phases(), circle.members - 1);
+        let mut counts =
+            Counts { rounds: 0, sent: 0.0, peers: hops.min(2), blocks: circle.members };
+        let reducing = circle.block * (circle.first_width + (hops - 1) as f64 * self.wide);
+        let phases =
+            [(reduces, Hop::of(reducing / hops as f64).folded()), (moves, Hop::of(circle.block))];
+        for (_, hop) in phases.into_iter().filter(|&(is_run, _)| is_run) {
+            let far = hop.among(circle.crowd.unwrap_or(1.0));
+            let crossings = if self.hosts > 1 { self.hosts.min(hops) } else { 0 };
+            self.tally.path(crossings, far);
+            self.tally.path(hops - crossings, hop);
+            // A rank at a host's edge is as slow as the slower of its two links.
+            if crossings < hops {
+                self.tally.load(hops, hop);
+            }
+            if crossings > 0 {
+                self.tally
+                    .load(hops, if crossings < hops { Hop { reduced: 0.0, ..far } } else { far });
+            }
+            counts.rounds += hops;
+            counts.sent += hops as f64 * hop.bytes;
+        }
+        counts
+    }
+
+    fn circulant(&mut self, circle: Circle) -> Counts {
+        let ((reduces, moves), members) = (self.phases(), circle.members);
+        let peers =
+            (2 * ceil_log2(members) - usize::from(members.is_multiple_of(2))).min(members - 1);
+        let mut counts = Counts { rounds: 0, sent: 0.0, peers, blocks: members };
+        for blocks in skips(members) {
+            let crowd = circle.crowd.unwrap_or_else(|| self.crowd_at(blocks.start));
+            // An allreduce's blocks wrap round on some ranks, which takes a second message.
+            let wraps = self.collective == Collective::Allreduce && blocks.len() > 1;
+            let hop = |width: f64| Hop::of(blocks.len() as f64 * circle.block * width).among(crowd);
+            let width = if blocks.end == members { circle.first_width } else { self.wide };
+            for hop in [reduces.then(|| hop(width).folded()), moves.then(|| hop(1.0))]
+                .into_iter()
+                .flatten()
+            {
+                self.tally.rounds(1, Hop { messages: 1 + usize::from(wraps), ..hop });
+                counts.rounds += 1;
+                counts.sent += hop.bytes;
+            }
+        }
+        counts
+    }
+
+    /// Rabenseifner's allreduce if it `halves`, and otherwise recursive doubling.
+    fn hypercube(&mut self, halves: bool) -> Counts {
+        let dimensions = self.ranks.ilog2() as usize;
+        let (corners, is_paired) = (1 << dimensions, !self.ranks.is_power_of_two());
+        let peers = dimensions + usize::from(is_paired);
+        let mut counts =
+            Counts { rounds: 0, sent: 0.0, peers, blocks: if halves { corners } else { 1 } };
+        if is_paired {
+            let whole = Hop::of(self.bytes).among(self.crowd_across(1));
+            self.tally.rounds(1, whole.folded());
+            self.tally.rounds(1, whole);
+            (counts.rounds, counts.sent) = (2, self.bytes);
+        }
+        for dimension in 0..dimensions {
+            let share = if halves { self.bytes / (2 << dimension) as f64 } else { self.bytes };
+            // Past a power of two, even the first exchange carries partial results, and pairs
+            // shift the cube against the hosts.
+            let width = if dimension == 0 && !is_paired { 1.0 } else { self.wide };
+            let crowd = if is_paired {
+                self.crowd_at(1 << dimension)
+            } else {
+                self.crowd_across(1 << dimension)
+            };
+            let hops = [Hop::of(share * width).folded(), Hop::of(share)];
+            for hop in &hops[..1 + usize::from(halves)] {
+                self.tally.rounds(1, hop.among(crowd));
+                counts.rounds += 1;
+                counts.sent += hop.bytes;
+            }
+        }
+        counts
+    }
+
+    /// A round in which each rank sends a block to every other, and `reduces` what it gets.
+    pub(super) fn all_to_all(&mut self, reduces: bool) {
+        let block = Hop::of(self.bytes / self.ranks as f64);
+        let reduced = if reduces { (self.ranks + 1) as f64 * block.bytes } else { 0.0 };
+        let far = block.each(self.ranks - self.seats).converging().among(self.crowd);
+        self.tally.mixed_round(Hop { reduced, ..block.each(self.seats - 1).converging() }, far);
+    }
+
+    fn direct(&mut self) -> Counts {
+        let rounds = if self.collective == Collective::Allreduce { 2 } else { 1 };
+        (0..rounds).for_each(|round| self.all_to_all(round == 0 && self.collective.reduces()));
+        let peers = self.ranks - 1;
+        let sent = (rounds * peers) as f64 * self.bytes / self.ranks as f64;
+        Counts { rounds, sent, peers, blocks: self.ranks }
+    }
+
+    fn bruck(&mut self) -> Counts {
+        let (rounds, part) = (ceil_log2(self.ranks), self.bytes / self.ranks as f64);
+        let mut moved = 0;
+        for skip in (0..rounds).map(|bit| 1 << bit) {
+            let parts = bruck_moved(self.ranks, skip);
+            self.tally.rounds(1, Hop::of(parts as f64 * part).among(self.crowd_at(skip)));
+            moved += parts;
+        }
+        self.tally.copies(moved + self.ranks - 1, part);
+        // One skip ahead is another behind, if the two add up to the number of ranks.
+        let shared = Some(self.ranks.count_ones() as usize).filter(|&ones| ones <= 2).unwrap_or(0);
+        let peers = 2 * rounds - shared;
+        Counts { rounds, sent: moved as f64 * part, peers, blocks: bruck_blocks(self.ranks) }
+    }
+
+    fn hierarchical(&mut self) -> Counts {
+        let (share, neighbours) = (self.bytes / self.seats as f64, self.seats - 1);
+        // A smaller host's ranks carry more than one share each.
+        let burden = (self.seats * self.hosts) as f64 / self.ranks as f64;
+        let owners = Circle {
+            members: self.hosts,
+            block: share / self.hosts as f64,
+            first_width: if neighbours > 0 { self.wide } else { 1.0 },
+            crowd: Some(self.crowd * burden),
+        };
+        let is_ring = self.hosts <= MOST_HOSTS_IN_A_RING;
+        let across = if is_ring { self.ring(owners) } else { self.circulant(owners) };
+        let within = Hop::of(share).each(neighbours).converging();
+        for hop in [within.folded(), within] {
+            let messages = neighbours * if is_ring { self.hosts } else { 1 };
+            self.tally.rounds(usize::from(neighbours > 0), Hop { messages, ..hop });
+        }
+        Counts {
+            rounds: across.rounds + 2 * neighbours.min(1),
+            sent: across.sent + 2.0 * within.bytes,
+            peers: across.peers + neighbours,
+            blocks: self.seats * self.hosts,
+        }
+    }
+}

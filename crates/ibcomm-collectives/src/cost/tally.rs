@@ -1,0 +1,143 @@
+//! Adds up an algorithm's longest path and its busiest rank's load, and makes a time of the two.
+
+use super::prices::{COPY, Prices, REDUCED_BYTE};
+
+/// What one rank does in one round, on one kind of link.
+#[derive(Clone, Copy)]
+pub(super) struct Hop {
+    /// How many ranks use the same adapter at once, or zero within a host.
+    pub(super) crowd: f64,
+    /// The messages that it sends, or that it takes in if those are more.
+    pub(super) messages: usize,
+    /// The bytes of all of them.
+    pub(super) bytes: f64,
+    /// The bytes of the operands and results of reductions.
+    pub(super) reduced: f64,
+    /// The peers that send to it at once.
+    pub(super) fan_in: usize,
+}
+
+impl Hop {
+    /// One message within a host.
+    pub(super) fn of(bytes: f64) -> Self {
+        Self { crowd: 0.0, messages: 1, bytes, reduced: 0.0, fan_in: 1 }
+    }
+
+    pub(super) fn among(self, crowd: f64) -> Self {
+        Self { crowd, ..self }
+    }
+
+    /// The same to or from each of `peers`.
+    pub(super) fn each(self, peers: usize) -> Self {
+        Self { messages: peers, bytes: self.bytes * peers as f64, ..self }
+    }
+
+    /// With all its messages arriving at once.
+    pub(super) fn converging(self) -> Self {
+        Self { fan_in: self.messages, ..self }
+    }
+
+    /// With what arrives folded into a block of the rank's own.
+    pub(super) fn folded(self) -> Self {
+        Self { reduced: self.bytes + 2.0 * self.bytes / self.messages.max(1) as f64, ..self }
+    }
+}
+
+/// How a call is cut up.
+#[derive(Clone, Copy)]
+pub(super) struct Cuts {
+    pub(super) windows: f64,
+    /// The chunks of one block, over all windows.
+    pub(super) chunks: f64,
+    /// Whether a window stays open until the whole path has been travelled.
+    pub(super) is_round_trip: bool,
+}
+
+pub(super) struct Tally {
+    local: Prices,
+    remote: Prices,
+    chunk_bytes: f64,
+    /// The longest path's time if messages were empty, and what their bytes add if none overlap.
+    latency: f64,
+    serial: f64,
+    /// The busiest rank's time on one window's messages, on all bytes, and its adapter's time.
+    overhead: f64,
+    processor: f64,
+    adapter: f64,
+}
+
+impl Tally {
+    pub(super) fn new(local: Prices, remote: Prices, chunk_bytes: usize) -> Self {
+        let chunk_bytes = chunk_bytes as f64;
+        let [latency, serial, overhead, processor, adapter] = [0.0; 5];
+        Self { local, remote, chunk_bytes, latency, serial, overhead, processor, adapter }
+    }
+
+    fn prices(&self, hop: Hop) -> Prices {
+        if hop.crowd > 0.0 { self.remote } else { self.local }
+    }
+
+    /// The time that the hop's bytes take on the rank's processor and on its adapter.
+    fn work(&self, hop: Hop) -> (f64, f64) {
+        let prices = self.prices(hop);
+        let per_byte = prices.byte * (1.0 + prices.incast * f64::from(hop.fan_in.max(1).ilog2()));
+        let handling = hop.reduced * REDUCED_BYTE + hop.bytes / self.chunk_bytes * prices.message;
+        match hop.bytes * per_byte {
+            moving if hop.crowd > 0.0 => (handling, moving * hop.crowd),
+            moving => (handling + moving, 0.0),
+        }
+    }
+
+    /// Adds `rounds` of `hop` to the longest path.
+    pub(super) fn path(&mut self, rounds: usize, hop: Hop) {
+        if hop.messages > 0 {
+            let (prices, (processor, adapter)) = (self.prices(hop), self.work(hop));
+            self.latency += rounds as f64 * (prices.round + hop.messages as f64 * prices.message);
+            self.serial += rounds as f64 * (processor + adapter);
+        }
+    }
+
+    /// Adds `rounds` of `hop` to the busiest rank's load.
+    pub(super) fn load(&mut self, rounds: usize, hop: Hop) {
+        let (processor, adapter) = self.work(hop);
+        self.overhead += (rounds * hop.messages) as f64 * self.prices(hop).message;
+        self.processor += rounds as f64 * processor;
+        self.adapter += rounds as f64 * adapter;
+    }
+
+    /// Adds rounds that every rank takes part in.
+    pub(super) fn rounds(&mut self, rounds: usize, hop: Hop) {
+        self.path(rounds, hop);
+        self.load(rounds, hop);
+    }
+
+    /// Adds a round in which a rank talks within its host while it talks to others.
+    pub(super) fn mixed_round(&mut self, near: Hop, far: Hop) {
+        if far.messages == 0 {
+            return self.rounds(1, near);
+        }
+        self.rounds(1, far);
+        self.load(1, near);
+        self.latency += near.messages as f64 * self.local.message;
+        self.serial += (self.work(near).0 - self.work(far).1).max(0.0);
+    }
+
+    /// Adds copies of `bytes` each, which nothing overlaps.
+    pub(super) fn copies(&mut self, copies: usize, bytes: f64) {
+        let (starting, moving) = (copies as f64 * COPY, copies as f64 * 2.0 * bytes * REDUCED_BYTE);
+        self.latency += starting;
+        self.overhead += starting;
+        self.serial += moving;
+        self.processor += moving;
+    }
+
+    /// The first chunk travels the whole path, and the rest follow at the bottleneck's pace.
+    pub(super) fn nanoseconds(&self, cuts: Cuts) -> f64 {
+        let processor = self.processor + (cuts.windows - 1.0) * self.overhead;
+        let first = self.latency + self.serial / cuts.chunks;
+        let rest = processor.max(self.adapter) * (1.0 - 1.0 / cuts.chunks);
+        let trips =
+            if cuts.is_round_trip { cuts.windows / crate::shape::OPEN_WINDOWS as f64 } else { 1.0 };
+        (first + rest).max(first * trips)
+    }
+}
