@@ -13,6 +13,10 @@ use crate::schedule::{Lane, Node, Schedule};
 use crate::shape::Shape;
 use crate::windows::{Run, Windows};
 
+/// A send waits until this many elements are ready, or a chunk, or all that it has left. Otherwise
+/// a small step would take a message for each of the steps that feed it.
+const SHORTEST_PIECE: usize = 8192;
+
 /// Where an element is. Each offset means something only for the places that the action names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offsets {
@@ -96,6 +100,8 @@ struct Unfinished {
 struct LaneState {
     window: usize,
     turn: usize,
+    /// The [`Pipeline::epoch`] in which the step was last found to wait for other steps.
+    held_in: u64,
     /// With parts, the run that the step is in, so that a stalled step need not find it again.
     run: Option<Run>,
     unfinished: VecDeque<Unfinished>,
@@ -110,6 +116,8 @@ pub struct Pipeline {
     cursors: Vec<Cursor>,
     lanes: Vec<LaneState>,
     open: Range<usize>,
+    /// Counts whatever may free a step. A pass spends one comparison on a lane that is still held.
+    epoch: u64,
 }
 
 impl Pipeline {
@@ -143,6 +151,7 @@ impl Pipeline {
             self.cursors[slot * steps..][..steps].fill(Cursor::default());
         }
         self.open.end += 1;
+        self.epoch += 1;
     }
 
     /// Closes the windows that are complete, and opens as many as may be open.
@@ -171,7 +180,9 @@ impl Pipeline {
         let mut moved = false;
         for (index, &(lane, _)) in schedule.lanes.iter().enumerate() {
             // Packing takes many small copies, which must not cost a pass each.
-            while let Some(is_last) = self.start_next(schedule, shape, index, executor)? {
+            while self.lanes[index].held_in != self.epoch
+                && let Some(is_last) = self.start_next(schedule, shape, index, executor)?
+            {
                 moved = true;
                 if !is_last || lane != Lane::Local {
                     break;
@@ -182,6 +193,7 @@ impl Pipeline {
             {
                 self.lanes[index].unfinished.pop_front();
                 self.finish(schedule, oldest);
+                self.epoch += 1;
                 moved = true;
             }
         }
@@ -214,14 +226,20 @@ impl Pipeline {
             || node.turns[0].0 != lane
             || !node.turns[1..].iter().all(is_its_turn)
         {
-            return Ok(None);
+            return Ok(self.hold(lane));
         }
         let slot = window & (shape.open_windows - 1);
         let cursor = slot * schedule.nodes.len() + index;
         let elements = self.windows.span(slot, &node.step.blocks);
         let next = elements.start + self.cursors[cursor].started;
+        let fewest = || match node.step.action {
+            Action::Send { .. } => SHORTEST_PIECE.min(shape.chunk).min(elements.end - next),
+            _ => 1,
+        };
         let mut ready_end = match self.held_at(schedule, slot, node, &elements) {
-            Some(limit) if limit <= next || elements.is_empty() => return Ok(None),
+            Some(limit) if elements.is_empty() || limit < next + fewest() => {
+                return Ok(self.hold(lane));
+            }
             Some(limit) => limit.min(elements.end),
             None => elements.end,
         };
@@ -247,6 +265,7 @@ impl Pipeline {
         };
         let Some(Started { len, ticket }) = executor.start(&work)? else { return Ok(None) };
 
+        self.epoch += 1;
         self.cursors[cursor].started += len;
         let (end, is_last) = (self.cursors[cursor].started, len == work.left);
         let started = Unfinished { ticket, slot, node: index, end, is_last };
@@ -265,6 +284,13 @@ impl Pipeline {
             }
         }
         Ok(Some(is_last))
+    }
+
+    /// Starts nothing on `lane` until something else has moved.
+    #[inline]
+    fn hold(&mut self, lane: usize) -> Option<bool> {
+        self.lanes[lane].held_in = self.epoch;
+        None
     }
 
     /// The run that holds `position`, which the step of `lane` has got to.

@@ -2,13 +2,15 @@
 
 mod form;
 mod goal;
+mod links;
 mod memory;
 mod symbols;
 mod world;
 
 use std::iter::once;
 
-use self::world::{LARGEST_CHUNK, World};
+use self::links::{LARGEST_CHUNK, Links};
+use self::world::World;
 use crate::schedule::{Aliasing, Schedule};
 use crate::shape::{Extent, OPEN_WINDOWS, Shape};
 use crate::{Collective, Place, Plan};
@@ -50,6 +52,7 @@ pub fn check(collective: Collective, plans: &[Plan]) -> Result<(), CheckError> {
     let has_partials = |plan: &Plan| plan.steps.iter().any(|s| s.writes() == Some(Place::Partial));
     let is_width_moot = !plans.iter().any(has_partials);
     let mut tried: Vec<Vec<Aliasing>> = Vec::new();
+    let mut links = None;
     for (in_place, widens) in [(false, true), (false, false), (true, true), (true, false)] {
         let aliasing = |rank| Aliasing::of(collective, rank, in_place, widens || is_width_moot);
         let aliasings: Vec<Aliasing> = (0..plans.len()).map(aliasing).collect();
@@ -58,8 +61,9 @@ pub fn check(collective: Collective, plans: &[Plan]) -> Result<(), CheckError> {
         }
         let schedules: Vec<_> =
             plans.iter().zip(&aliasings).map(|(plan, &of)| Schedule::new(plan, of)).collect();
+        let links = links.get_or_insert_with(|| Links::new(&schedules));
         for (shapes, lends) in &trials {
-            World::new(collective, &schedules, shapes, *lends).run()?;
+            World::new(collective, &schedules, shapes, links, *lends).run()?;
         }
         tried.push(aliasings);
     }
@@ -82,10 +86,11 @@ fn trials(collective: Collective, ranks: usize, blocks: usize) -> Vec<(Vec<Shape
     let alike = |extent: Extent, window| shapes(&|_| extent.clone(), window);
     // A full window of three-element blocks and a ragged one; windows that reuse slots; nothing.
     let [ragged, reusing, empty] = match collective {
-        Collective::UnevenAlltoall => [4, 2, 1].map(|bound| {
-            let len = |from: usize, to: usize| (3 * from + to + from * to / 2 + 2) % bound;
+        // In its one window: no part empty, some, and all.
+        Collective::UnevenAlltoall => [(1, 3), (0, 3), (0, 1)].map(|(least, kinds)| {
+            let len = |from: usize, to: usize| least + (2 * from + to + from * to / 2) % kinds;
             let sent = |rank| (0..ranks).map(move |to| len(rank, to));
-            shapes(&|rank| packed(sent(rank).chain((0..ranks).map(|from| len(from, rank)))), bound)
+            shapes(&|rank| packed(sent(rank).chain((0..ranks).map(|from| len(from, rank)))), 3)
         }),
         _ if collective.has_parts() => {
             [(4, 3), (3, 1), (0, 1)].map(|(len, window)| alike(Extent::Even(len), window))
@@ -93,7 +98,7 @@ fn trials(collective: Collective, ranks: usize, blocks: usize) -> Vec<(Vec<Shape
         _ => [(3 * blocks + blocks / 2 + 1, 3 * blocks), (2 * blocks + 1, blocks), (0, 1)]
             .map(|(len, window)| alike(Extent::Whole(len), window)),
     };
-    let mut trials = vec![(ragged.clone(), false), (ragged, true), (reusing, true), (empty, true)];
+    let mut trials = vec![(ragged, true), (reusing, false), (empty, true)];
     if collective.has_parts() && collective != Collective::Alltoall && blocks == ranks {
         let lens = [5, 0, 1, 3, 0, 0, 2].into_iter().cycle().take(ranks);
         trials.push((alike(packed(lens), 2), true));

@@ -1,6 +1,7 @@
 //! All ranks of one call, on links that hold one chunk.
 
 use super::CheckError;
+use super::links::{LARGEST_CHUNK, Links, Message};
 use super::memory::{Memory, Stage, Word};
 use super::symbols::Symbols;
 use crate::pipeline::{Executor, Offsets, Pipeline, Progress, Started, Work};
@@ -9,35 +10,15 @@ use crate::schedule::{Lane, Schedule};
 use crate::shape::Shape;
 use crate::{Collective, Place, Source};
 
-/// The most elements in a chunk.
-pub(super) const LARGEST_CHUNK: usize = 2;
-
-/// The one message that a link holds. A loan is read only when it is received.
-#[derive(Clone, Copy)]
-struct Message {
-    place: Place,
-    next: Offsets,
-    len: usize,
-    /// What the sending step has left, with this message.
-    left: usize,
-    /// The words still to come, last first, unless they are lent.
-    copied: [Option<Word>; LARGEST_CHUNK],
-}
-
-#[derive(Clone, Copy, Default)]
-struct Link {
-    message: Option<Message>,
-    sent: u64,
-}
-
 pub(super) struct World<'a> {
     schedules: &'a [Schedule],
     shapes: &'a [Shape],
     lends: bool,
     symbols: Symbols,
     memory: Memory<'a>,
-    /// By sender, then by the receiver's index among its peers.
-    links: Vec<Vec<Link>>,
+    links: &'a mut Links,
+    /// By rank, whether any of its links has changed since its last turn.
+    has_news: Vec<bool>,
     /// The rank whose turn it is.
     rank: usize,
 }
@@ -51,6 +32,7 @@ impl<'a> World<'a> {
         collective: Collective,
         schedules: &'a [Schedule],
         shapes: &'a [Shape],
+        links: &'a mut Links,
         lends: bool,
     ) -> Self {
         Self {
@@ -59,7 +41,8 @@ impl<'a> World<'a> {
             lends,
             symbols: Symbols::new(schedules.len()),
             memory: Memory::new(collective, schedules, shapes),
-            links: schedules.iter().map(|s| vec![Link::default(); s.peers().len()]).collect(),
+            links,
+            has_news: vec![true; schedules.len()],
             rank: 0,
         }
     }
@@ -75,7 +58,11 @@ impl<'a> World<'a> {
         while !running.is_empty() {
             let mut moved = false;
             for (rank, state) in &mut running {
+                if !std::mem::take(&mut self.has_news[*rank]) {
+                    continue;
+                }
                 self.rank = *rank;
+                self.links.turn_to(*rank);
                 while let Some(pipeline) = state {
                     match pipeline.advance(&schedules[*rank], &shapes[*rank], &mut self)? {
                         Progress::Stalled => break,
@@ -91,21 +78,10 @@ impl<'a> World<'a> {
                 return Err(CheckError::Deadlock { ranks });
             }
         }
-        for (from, links) in self.links.iter().enumerate() {
-            if let Some(index) = links.iter().position(|link| link.message.is_some()) {
-                return Err(CheckError::WrongMessage { from, to: schedules[from].peers()[index] });
-            }
+        if let Some(link) = self.links.unread() {
+            return Err(CheckError::WrongMessage { from: link.from, to: link.to });
         }
         self.memory.check_results(&self.symbols)
-    }
-
-    fn link(&mut self, from: usize, to: usize) -> Option<&mut Link> {
-        let index = self.schedules[from].peers().binary_search(&to).ok()?;
-        Some(&mut self.links[from][index])
-    }
-
-    fn has_message(&mut self, from: usize, to: usize) -> bool {
-        self.link(from, to).is_some_and(|link| link.message.is_some())
     }
 
     fn send(
@@ -114,7 +90,7 @@ impl<'a> World<'a> {
         place: Place,
         work: &Work<'_>,
     ) -> Result<Option<Started>, CheckError> {
-        if self.has_message(self.rank, to) {
+        if self.links.outgoing(to).message.is_some() {
             return Ok(None);
         }
         let (lent, mut copied) = (self.lends && work.may_lend, [None; LARGEST_CHUNK]);
@@ -123,10 +99,10 @@ impl<'a> World<'a> {
             copied[work.len - 1 - index] = (!lent).then_some(word);
         }
         let message = Message { place, next: work.at, len: work.len, left: work.left, copied };
-        Ok(self.link(self.rank, to).map(|link| {
-            *link = Link { message: Some(message), sent: link.sent + 1 };
-            Started { len: work.len, ticket: if lent { link.sent } else { 0 } }
-        }))
+        self.has_news[to] = true;
+        let link = self.links.outgoing(to);
+        (link.message, link.sent) = (Some(message), link.sent + 1);
+        Ok(Some(Started { len: work.len, ticket: if lent { link.sent } else { 0 } }))
     }
 
     /// Takes one element of the waiting message, or all of an empty one, if its place `fits`.
@@ -137,12 +113,13 @@ impl<'a> World<'a> {
         fits: impl Fn(Place) -> bool,
     ) -> Result<Option<Word>, CheckError> {
         let to = self.rank;
-        let Some(link) = self.link(from, to) else { return Ok(None) };
-        let message = link.message.take().filter(|m| fits(m.place) && m.left == work.left);
+        let waiting = self.links.incoming(from);
+        let message = waiting.take().filter(|m| fits(m.place) && m.left == work.left);
         let message = message.ok_or(CheckError::WrongMessage { from, to })?;
+        self.has_news[from] |= message.len <= 1;
         let Some(len) = message.len.checked_sub(1) else { return Ok(None) };
         let rest = Message { next: advanced(message.next, 1), len, left: work.left - 1, ..message };
-        link.message = (len > 0).then_some(rest);
+        *waiting = (len > 0).then_some(rest);
         let lent = || self.memory.read(from, message.place, message.next);
         message.copied[len].map_or_else(lent, Ok).map(Some)
     }
@@ -184,14 +161,14 @@ impl Executor for World<'_> {
     fn start(&mut self, work: &Work<'_>) -> Result<Option<Started>, CheckError> {
         let (word, into) = match *work.action {
             Action::Send { to, from } => return self.send(to, from, work),
-            Action::Receive { from, .. } if !self.has_message(from, self.rank) => return Ok(None),
+            Action::Receive { from, .. } if self.links.incoming(from).is_none() => return Ok(None),
             Action::Receive { from, into } => {
                 let is_as_wide = |place| (place == Place::Partial) == (into == Place::Partial);
                 (self.take(from, work, is_as_wide)?, into)
             }
             Action::Reduce { ref sources, into } => {
                 let mut peers = sources.iter().filter_map(|source| source.peer);
-                if !peers.all(|peer| self.has_message(peer, self.rank)) {
+                if !peers.all(|peer| self.links.incoming(peer).is_some()) {
                     return Ok(None);
                 }
                 (self.fold(sources, into, work)?, into)
@@ -206,8 +183,7 @@ impl Executor for World<'_> {
 
     fn is_done(&mut self, lane: Lane, ticket: u64) -> Result<bool, CheckError> {
         let Lane::To(peer) = lane else { return Ok(true) };
-        Ok(self
-            .link(self.rank, peer)
-            .is_none_or(|link| link.sent > ticket || link.message.is_none()))
+        let link = self.links.outgoing(peer);
+        Ok(link.sent > ticket || link.message.is_none())
     }
 }

@@ -85,7 +85,7 @@ impl Estimate {
         let voices = if is_rooted || seats == 1 { 2 } else { 1 };
         let (reduces, moves) =
             (self.collective.reduces(), !matches!(self.collective, Collective::Reduce(_)));
-        let peers = (4 + 2 * local_children).min(self.ranks - 1);
+        let peers = (4 + local_children).min(self.ranks - 1);
         let mut counts = Counts { rounds: 0, sent: 0.0, peers, blocks: 2 };
         for is_up in [reduces.then_some(true), moves.then_some(false)].into_iter().flatten() {
             let between = self.edges(half, nodes.min(3) - 1, is_up).among(crowd);
@@ -96,9 +96,9 @@ impl Estimate {
             self.tally.load(voices, self.edges(half, local_children, is_up));
             counts.rounds += usize::from(is_rooted) + levels + local_levels;
             counts.sent += match is_up {
-                true if seats == 1 => half * (1.0 + self.wide),
+                true if seats == 1 || !is_rooted => half * (1.0 + self.wide),
                 true => self.bytes * self.wide,
-                false => half * (2 + 2 * local_children) as f64,
+                false => half * (2 + voices * local_children) as f64,
             };
         }
         counts

@@ -79,7 +79,10 @@ impl Estimate {
                 .into_iter()
                 .flatten()
             {
-                self.tally.rounds(1, Hop { messages: 1 + usize::from(wraps), ..hop });
+                self.tally.rounds(
+                    1,
+                    Hop { messages: 1 + usize::from(wraps), ..hop }.one_of(ceil_log2(members)),
+                );
                 counts.rounds += 1;
                 counts.sent += hop.bytes;
             }
@@ -98,7 +101,9 @@ impl Estimate {
             let whole = Hop::of(self.bytes).among(self.crowd_across(1));
             self.tally.rounds(1, whole.folded());
             self.tally.rounds(1, whole);
-            (counts.rounds, counts.sent) = (2, self.bytes);
+            // Doubling's longest chain ends in the opposite corner, which may have no pair to serve.
+            let ends_at_a_pair = halves || self.ranks - corners > corners / 2;
+            (counts.rounds, counts.sent) = (1 + usize::from(ends_at_a_pair), self.bytes);
         }
         for dimension in 0..dimensions {
             let share = if halves { self.bytes / (2 << dimension) as f64 } else { self.bytes };
@@ -112,7 +117,10 @@ impl Estimate {
             };
             let hops = [Hop::of(share * width).folded(), Hop::of(share)];
             for hop in &hops[..1 + usize::from(halves)] {
-                self.tally.rounds(1, hop.among(crowd));
+                match hop.among(crowd).one_of(dimensions) {
+                    within if crowd == 0.0 => self.tally.outer_round(within),
+                    between => self.tally.rounds(1, between),
+                }
                 counts.rounds += 1;
                 counts.sent += hop.bytes;
             }
@@ -164,9 +172,11 @@ impl Estimate {
         let is_ring = self.hosts <= MOST_HOSTS_IN_A_RING;
         let across = if is_ring { self.ring(owners) } else { self.circulant(owners) };
         let within = Hop::of(share).each(neighbours).converging();
-        for hop in [within.folded(), within] {
-            let messages = neighbours * if is_ring { self.hosts } else { 1 };
-            self.tally.rounds(usize::from(neighbours > 0), Hop { messages, ..hop });
+        for hop in [within.folded(), within].into_iter().filter(|_| neighbours > 0) {
+            match is_ring {
+                true => self.tally.rounds(1, Hop { messages: neighbours * self.hosts, ..hop }),
+                false => self.tally.outer_round(hop),
+            }
         }
         Counts {
             rounds: across.rounds + 2 * neighbours.min(1),

@@ -1,6 +1,7 @@
 //! Adds up an algorithm's longest path and its busiest rank's load, and makes a time of the two.
 
 use super::prices::{COPY, Prices, REDUCED_BYTE};
+use crate::shape::OPEN_WINDOWS;
 
 /// What one rank does in one round, on one kind of link.
 #[derive(Clone, Copy)]
@@ -13,14 +14,14 @@ pub(super) struct Hop {
     pub(super) bytes: f64,
     /// The bytes of the operands and results of reductions.
     pub(super) reduced: f64,
-    /// The peers that send to it at once.
-    pub(super) fan_in: usize,
+    /// How many doublings of the peers that send to it at once.
+    pub(super) incast: f64,
 }
 
 impl Hop {
     /// One message within a host.
     pub(super) fn of(bytes: f64) -> Self {
-        Self { crowd: 0.0, messages: 1, bytes, reduced: 0.0, fan_in: 1 }
+        Self { crowd: 0.0, messages: 1, bytes, reduced: 0.0, incast: 0.0 }
     }
 
     pub(super) fn among(self, crowd: f64) -> Self {
@@ -34,7 +35,12 @@ impl Hop {
 
     /// With all its messages arriving at once.
     pub(super) fn converging(self) -> Self {
-        Self { fan_in: self.messages, ..self }
+        Self { incast: self.messages.max(1).ilog2().into(), ..self }
+    }
+
+    /// As one of `rounds` that each have another peer, and that overlap at their ends.
+    pub(super) fn one_of(self, rounds: usize) -> Self {
+        Self { incast: if rounds > 1 { 0.25 } else { 0.0 }, ..self }
     }
 
     /// With what arrives folded into a block of the rank's own.
@@ -80,7 +86,7 @@ impl Tally {
     /// The time that the hop's bytes take on the rank's processor and on its adapter.
     fn work(&self, hop: Hop) -> (f64, f64) {
         let prices = self.prices(hop);
-        let per_byte = prices.byte * (1.0 + prices.incast * f64::from(hop.fan_in.max(1).ilog2()));
+        let per_byte = prices.byte * (1.0 + prices.incast * hop.incast);
         let handling = hop.reduced * REDUCED_BYTE + hop.bytes / self.chunk_bytes * prices.message;
         match hop.bytes * per_byte {
             moving if hop.crowd > 0.0 => (handling, moving * hop.crowd),
@@ -111,6 +117,13 @@ impl Tally {
         self.load(rounds, hop);
     }
 
+    /// Adds a round within a host that opens or closes each window. Its link carries windows in
+    /// order, so the adapter idles for about half of it.
+    pub(super) fn outer_round(&mut self, hop: Hop) {
+        self.rounds(1, hop);
+        self.adapter += self.work(hop).0 / 2.0;
+    }
+
     /// Adds a round in which a rank talks within its host while it talks to others.
     pub(super) fn mixed_round(&mut self, near: Hop, far: Hop) {
         if far.messages == 0 {
@@ -136,8 +149,7 @@ impl Tally {
         let processor = self.processor + (cuts.windows - 1.0) * self.overhead;
         let first = self.latency + self.serial / cuts.chunks;
         let rest = processor.max(self.adapter) * (1.0 - 1.0 / cuts.chunks);
-        let trips =
-            if cuts.is_round_trip { cuts.windows / crate::shape::OPEN_WINDOWS as f64 } else { 1.0 };
+        let trips = if cuts.is_round_trip { cuts.windows / OPEN_WINDOWS as f64 } else { 1.0 };
         (first + rest).max(first * trips)
     }
 }

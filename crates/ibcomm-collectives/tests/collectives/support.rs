@@ -1,4 +1,5 @@
-use ibcomm_collectives::{Algorithm, Collective, Layout, Plan};
+use ibcomm_collectives::internal::Action;
+use ibcomm_collectives::{Algorithm, Collective, Layout, Place, Plan};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -36,4 +37,14 @@ pub fn jobs(most_ranks: usize) -> impl Strategy<Value = (Collective, Algorithm, 
             (collective, algorithm, Layout::new(places))
         },
     )
+}
+
+/// Each send of `plan`: its receiver, and its length in blocks of elements.
+pub fn sends(plan: &Plan, widens: bool) -> impl Iterator<Item = (usize, usize)> {
+    plan.steps().iter().filter_map(move |step| match step.action {
+        Action::Send { to, from } => {
+            Some((to, step.blocks.len() << u32::from(widens && from == Place::Partial)))
+        }
+        _ => None,
+    })
 }
