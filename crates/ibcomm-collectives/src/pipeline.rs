@@ -132,39 +132,52 @@ impl Pipeline {
             lane.unfinished.clear();
         }
         self.windows.begin(shape);
-        self.incomplete.clear();
-        self.cursors.clear();
         self.open = 0..0;
         self.open_window(schedule, shape);
-        self.slide(schedule, shape);
+        if schedule.nodes.is_empty() {
+            self.open.start = 1;
+        } else if self.windows.reach(shape, 1) {
+            self.open_later_windows(schedule, shape);
+        }
     }
 
-    #[inline]
+    // In `begin` most of it folds away, which a small call notices.
+    #[inline(always)]
     fn open_window(&mut self, schedule: &Schedule, shape: &Shape) {
         let (slot, steps) = (self.open.end & (shape.open_windows - 1), schedule.nodes.len());
         self.windows.open(schedule, shape, self.open.end, slot);
-        if slot == self.incomplete.len() {
-            self.incomplete.push(steps);
-            self.cursors.resize((slot + 1) * steps, Cursor::default());
-        } else {
-            self.incomplete[slot] = steps;
-            self.cursors[slot * steps..][..steps].fill(Cursor::default());
+        if self.incomplete.len() <= slot || self.cursors.len() < (slot + 1) * steps {
+            self.make_room(slot, steps);
         }
+        self.incomplete[slot] = steps;
+        self.cursors[slot * steps..][..steps].fill(Cursor::default());
         self.open.end += 1;
         self.epoch += 1;
     }
 
-    /// Closes the windows that are complete, and opens as many as may be open.
+    #[cold]
+    fn make_room(&mut self, slot: usize, steps: usize) {
+        self.incomplete.resize(self.incomplete.len().max(slot + 1), 0);
+        self.cursors.resize(self.cursors.len().max((slot + 1) * steps), Cursor::default());
+    }
+
+    /// Opens as many windows as may be open.
+    #[inline(never)]
+    fn open_later_windows(&mut self, schedule: &Schedule, shape: &Shape) {
+        while self.open.len() < shape.open_windows && self.windows.reach(shape, self.open.end) {
+            self.open_window(schedule, shape);
+        }
+    }
+
+    /// Closes the windows that are complete, and opens others in their slots.
     #[inline]
     fn slide(&mut self, schedule: &Schedule, shape: &Shape) {
-        loop {
-            let oldest = self.open.start & (shape.open_windows - 1);
-            if self.open.len() < shape.open_windows && self.windows.reach(shape, self.open.end) {
-                self.open_window(schedule, shape);
-            } else if !self.open.is_empty() && self.incomplete[oldest] == 0 {
-                self.open.start += 1;
-            } else {
-                return;
+        while !self.open.is_empty()
+            && self.incomplete[self.open.start & (shape.open_windows - 1)] == 0
+        {
+            self.open.start += 1;
+            if self.windows.reach(shape, self.open.end) {
+                self.open_later_windows(schedule, shape);
             }
         }
     }
@@ -245,7 +258,7 @@ impl Pipeline {
         };
         let scratch = slot * self.windows.scratch_stride + next;
         let mut at = Offsets { first: window * shape.window + next, scratch };
-        if !schedule.parts.is_empty() && node.touches_caller {
+        if node.touches_parts {
             let run = self.run_at(schedule, shape, lane, node, next);
             at.first = run.packed_end - (run.end - next);
             ready_end = ready_end.min(run.end);
@@ -275,10 +288,10 @@ impl Pipeline {
             self.lanes[lane].unfinished.push_back(started);
         }
         if is_last {
-            self.lanes[lane].run = None;
             for &(lane, turn) in &node.turns {
                 let state = &mut self.lanes[lane];
                 let wraps = turn + 1 == schedule.lanes[lane].1.len();
+                state.run = None;
                 (state.window, state.turn) =
                     if wraps { (window + 1, 0) } else { (window, turn + 1) };
             }

@@ -56,8 +56,8 @@ pub(crate) struct Node {
     pub(crate) after: Vec<usize>,
     /// Earlier steps that must be complete before this one starts, as one of the two shifts blocks.
     pub(crate) after_all_of: Vec<usize>,
-    /// Whether it touches the caller's memory, where parts may lie apart.
-    pub(crate) touches_caller: bool,
+    /// Whether it touches parts in the caller's memory, where they may lie apart.
+    pub(crate) touches_parts: bool,
     pub(crate) may_lend: bool,
     pub(crate) is_read_later: bool,
 }
@@ -109,7 +109,8 @@ impl Schedule {
                 turns,
                 after,
                 after_all_of,
-                touches_caller: places.any(|place| !is_scratch(aliasing.memory_of(place))),
+                touches_parts: !plan.parts.is_empty()
+                    && places.any(|place| !is_scratch(aliasing.memory_of(place))),
                 may_lend: true,
                 is_read_later: false,
             });
@@ -188,7 +189,7 @@ impl Schedule {
         let shifts = |step: &Step| step.shifted_source().is_some();
         let (mut whole, followed): (Vec<_>, _) =
             hazards.into_iter().partition(|&node| shifts(step) || shifts(&self.nodes[node].step));
-        // A lane completes its steps in order, so a send waits only for the last copy that packs it.
+        // A lane completes its steps in order, so a send need only watch its last packing copy.
         whole.reverse();
         whole.dedup_by_key(|&mut node| self.nodes[node].turns[0].0);
         (whole, followed)

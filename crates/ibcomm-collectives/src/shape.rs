@@ -34,7 +34,7 @@ impl Extent {
     pub(crate) fn longest(&self) -> usize {
         match self {
             Self::Whole(len) | Self::Even(len) => *len,
-            Self::Uneven(ends) => ends.windows(2).map(|part| part[1] - part[0]).max().unwrap_or(0),
+            Self::Uneven(offsets) => longest_part(offsets),
         }
     }
 
@@ -46,6 +46,10 @@ impl Extent {
             Self::Uneven(offsets) => offsets[part]..offsets[part + 1],
         }
     }
+}
+
+fn longest_part(offsets: &[usize]) -> usize {
+    offsets.windows(2).map(|part| part[1] - part[0]).max().unwrap_or(0)
 }
 
 /// The bytes of an element and of a partial result. Both are 1 for data that is only moved.

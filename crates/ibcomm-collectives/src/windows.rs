@@ -52,7 +52,7 @@ impl Windows {
     }
 
     /// Lays `window` out in `slot`, which is in use or the next unused one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn open(&mut self, schedule: &Schedule, shape: &Shape, window: usize, slot: usize) {
         let covered = shape.window.min(self.longest - window * shape.window);
         let (len, block_len) = match shape.extent {

@@ -1,7 +1,7 @@
 //! Fits any number of ranks to a power of two.
 //!
-//! The first ranks in host order pair up. The odd one of each pair hands its input to the even one, sits the
-//! algorithm out, and gets the result back.
+//! The first ranks in host order pair up. The odd one of each pair hands its input to the even one,
+//! sits the algorithm out, and gets the result back.
 
 use std::ops::Range;
 

@@ -37,9 +37,9 @@ pub enum Algorithm {
     /// An allreduce by recursive halving, then doubling: 2⌊log₂ p⌋ rounds and under 2n bytes. Past
     /// a power of two it takes two more rounds of n bytes.
     Rabenseifner,
-    /// For small messages. An allreduce by recursive doubling takes ⌊log₂ p⌋ rounds of n bytes, and up
-    /// to two more past a power of two. The collectives with a root take ⌊log₂ p⌋ rounds on a binomial
-    /// tree, whose root sends n⌈log₂ p⌉ bytes to broadcast and n(p−1)/p to scatter.
+    /// For small messages. An allreduce by recursive doubling takes ⌊log₂ p⌋ rounds of n bytes, and
+    /// up to two more past a power of two. The collectives with a root take ⌊log₂ p⌋ rounds on a
+    /// binomial tree, whose root sends n⌈log₂ p⌉ bytes to broadcast and n(p−1)/p to scatter.
     Doubling,
     /// Everything goes straight to where it is needed, with p−1 peers, and is reduced in one pass
     /// in rank order. It takes one round and n(p−1)/p bytes, but for these: an allreduce takes

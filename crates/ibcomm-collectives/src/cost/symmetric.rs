@@ -101,7 +101,7 @@ impl Estimate {
             let whole = Hop::of(self.bytes).among(self.crowd_across(1));
             self.tally.rounds(1, whole.folded());
             self.tally.rounds(1, whole);
-            // Doubling's longest chain ends in the opposite corner, which may have no pair to serve.
+            // Doubling's longest chain ends in the opposite corner, which may not be a pair.
             let ends_at_a_pair = halves || self.ranks - corners > corners / 2;
             (counts.rounds, counts.sent) = (1 + usize::from(ends_at_a_pair), self.bytes);
         }

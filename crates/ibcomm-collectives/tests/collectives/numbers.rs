@@ -145,12 +145,14 @@ impl Memory {
     }
 }
 
+/// The messages that a link holds, and how many it has delivered.
+type Link = (VecDeque<Vec<u64>>, usize);
+
 /// All ranks, on links that hold two messages. A send is done once it has been taken, if it may be.
 struct World {
     fold: Fold,
     memories: Vec<Memory>,
-    /// The messages that each link holds, and how many it has delivered.
-    links: HashMap<(usize, usize), (VecDeque<Vec<u64>>, usize)>,
+    links: HashMap<(usize, usize), Link>,
     rank: usize,
 }
 
@@ -265,15 +267,25 @@ fn run(
 
 const MOST_RANKS: usize = 11;
 
+/// Lengths to take the parts' from, many of them zero, and whether to take only the first.
+fn lengths() -> impl Strategy<Value = (Vec<usize>, bool)> {
+    let len = prop_oneof![Just(0), 0..4usize, 0..60usize];
+    (prop::collection::vec(len, 1..14), any::<bool>())
+}
+
+fn habits() -> impl Strategy<Value = Habits> {
+    (any::<bool>(), prop_oneof![1..9usize, Just(999)], 0..3u32)
+}
+
 proptest! {
-    #![proptest_config(seeded(700))]
+    #![proptest_config(seeded(2000))]
 
     #[test]
     fn every_form_computes_what_the_model_does(
         (collective, algorithm, layout) in jobs(MOST_RANKS),
-        calls in prop::collection::vec((prop::collection::vec(prop_oneof![Just(0), 0..4usize, 0..60usize], 1..14), any::<bool>()), 2),
+        calls in [lengths(), lengths()],
         agreed in (any::<bool>(), 1..4usize),
-        habits in prop::collection::vec((any::<bool>(), prop_oneof![1..9usize, Just(999)], 0..3u32), MOST_RANKS),
+        habits in prop::collection::vec(habits(), MOST_RANKS),
     ) {
         let ranks = layout.ranks();
         let is_in_order = algorithm.folds_in_rank_order(collective, &layout);
@@ -281,7 +293,8 @@ proptest! {
         // The second call finds the pipelines as the first left them.
         let mut pipelines: Vec<Pipeline> = (0..ranks).map(|_| Pipeline::default()).collect();
         for (lens, is_even) in calls {
-            let is_even = collective != UnevenAlltoall && (is_even || !algorithm.serves_uneven(collective));
+            let is_even = is_even && collective != UnevenAlltoall;
+            let is_even = is_even || !algorithm.serves_uneven(collective);
             let call = Call::new(collective, ranks, &lens, is_even, fold);
             run(&call, (algorithm, &layout), agreed, &habits, &mut pipelines);
         }

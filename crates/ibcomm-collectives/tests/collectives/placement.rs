@@ -57,16 +57,19 @@ proptest! {
         for &(host, _) in &places {
             names.extend((!names.contains(&host)).then_some(host));
         }
-        let rails_of = |&host: &usize| places.iter().filter(|it| it.0 == host).map(|it| it.1).collect();
+        let rails_of = |&host| places.iter().filter(|it| it.0 == host).map(|it| it.1).collect();
         let hosts: Vec<Vec<usize>> = names.iter().map(rails_of).collect();
-        let expected = if hosts.len() > 1 { (hosts.len(), fewest_changes(&hosts, None)) } else { (0, 0) };
+        let expected = match hosts.len() {
+            1 => (0, 0),
+            links => (links, fewest_changes(&hosts, None)),
+        };
         for collective in [Allreduce, Collective::ReduceScatter, Collective::Allgather] {
             prop_assert_eq!(links(collective, Algorithm::Ring, &places), expected);
         }
     }
 
     #[test]
-    fn in_a_hierarchy_every_rank_carries_a_share_and_no_host_sends_more_than_a_ring(places in places(24)) {
+    fn all_ranks_of_a_hierarchy_share_what_a_ring_of_hosts_would_send(places in places(24)) {
         let hosts = Layout::new(places.iter().copied()).hosts() as f64;
         let crossings = crossings(Allreduce, Algorithm::Hierarchical, &places);
         for (rank, place) in places.iter().enumerate() {
