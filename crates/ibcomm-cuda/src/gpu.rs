@@ -98,6 +98,10 @@ impl Device for Gpu {
         Ok(Box::new(OwnedMemory::new(&self.context, len)?))
     }
 
+    fn can_share(&self) -> bool {
+        true
+    }
+
     fn import(
         &self,
         handle: &ExportHandle,

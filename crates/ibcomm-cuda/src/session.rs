@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cust::stream::{Stream, StreamFlags};
 use ibcomm_staging::internal::{Device, DevicePtr, RawMemory};
-use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, OwnedDeviceMemory};
 
 use crate::Cuda;
 use crate::context::gpu_count;
@@ -132,6 +132,8 @@ impl<T: Pod> DeviceMemory<Cuda> for Memory<T> {
 }
 
 impl<T: Pod> DeviceMemoryMut<Cuda> for Memory<T> {}
+
+impl<T: Pod + Send> OwnedDeviceMemory<Cuda> for Memory<T> {}
 
 // SAFETY: it owns the range.
 unsafe impl<T: Pod> RawMemory<Cuda> for Memory<T> {

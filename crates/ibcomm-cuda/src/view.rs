@@ -6,7 +6,7 @@ use std::ops::{Bound, RangeBounds};
 use bytemuck::Pod;
 use cust::memory::{DeviceBuffer, DeviceCopy, DeviceSlice};
 use ibcomm_staging::internal::{DevicePtr, RawMemory};
-use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, OwnedDeviceMemory};
 
 use crate::Cuda;
 use crate::memory::device_ptr;
@@ -180,6 +180,10 @@ macro_rules! views {
 views!(View, ViewMut);
 
 impl<T: Pod> DeviceMemoryMut<Cuda> for ViewMut<'_, T> {}
+
+impl<T: DeviceCopy + Pod + Send> OwnedDeviceMemory<Cuda> for DeviceBuffer<T> {}
+impl<T: Pod + Send + Sync> OwnedDeviceMemory<Cuda> for View<'static, T> {}
+impl<T: Pod + Send> OwnedDeviceMemory<Cuda> for ViewMut<'static, T> {}
 
 macro_rules! cust_memory {
     ($($memory:ident),*) => {$(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use ibcomm_staging::internal::{Allocation, Device, DevicePtr, RawMemory};
-use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, OwnedDeviceMemory};
 use opencl3::command_queue::CommandQueue;
 use opencl3::event::Event;
 
@@ -122,6 +122,8 @@ impl<T: Pod> DeviceMemory<OpenCl> for Memory<T> {
 }
 
 impl<T: Pod> DeviceMemoryMut<OpenCl> for Memory<T> {}
+
+impl<T: Pod + Send> OwnedDeviceMemory<OpenCl> for Memory<T> {}
 
 // SAFETY: it owns the range.
 unsafe impl<T: Pod> RawMemory<OpenCl> for Memory<T> {

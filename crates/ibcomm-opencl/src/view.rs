@@ -5,7 +5,7 @@ use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 use ibcomm_staging::internal::{DevicePtr, RawMemory};
-use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, OwnedDeviceMemory};
 use opencl3::memory::{Buffer, ClMem};
 use opencl3::types::cl_mem;
 
@@ -96,6 +96,10 @@ impl<'a, T: Pod> ViewMut<'a, T> {
 }
 
 impl<T: Pod> DeviceMemoryMut<OpenCl> for ViewMut<'_, T> {}
+
+impl<T: Pod + Send> OwnedDeviceMemory<OpenCl> for Buffer<T> {}
+impl<T: Pod + Send + Sync> OwnedDeviceMemory<OpenCl> for View<'static, T> {}
+impl<T: Pod + Send> OwnedDeviceMemory<OpenCl> for ViewMut<'static, T> {}
 
 macro_rules! view {
     ($view:ident) => {

@@ -1,13 +1,13 @@
 //! Does a plan's work on device memory.
 
-use ibcomm_collectives::internal::{Action, Executor, Lane, Schedule, Started, Work};
+use ibcomm_collectives::internal::{Action, Executor, Lane, Offsets, Schedule, Started, Work};
 use ibcomm_collectives::{Place, Source};
 use ibcomm_reduce::{DataType, Op};
 use ibcomm_transport::Usage;
 use ibcomm_transport::internal::{Exchange, PeerFault};
 
 use crate::DeviceError;
-use crate::device::{DevicePtr, Fold, StreamHandle};
+use crate::device::{DevicePtr, Fold};
 use crate::inbound::{Operand, Origin};
 use crate::outbound::Payload;
 use crate::stage::Stage;
@@ -32,45 +32,50 @@ impl From<DeviceError> for StageFault {
     }
 }
 
-/// The caller's side of a call.
-#[derive(Clone, Copy, Debug)]
-pub struct Buffers {
-    /// The stream whose queued work comes first.
-    pub stream: StreamHandle,
-    /// The input, which is the output or does not overlap it.
-    pub input: DevicePtr,
-    /// The output.
-    pub output: DevicePtr,
-}
-
 /// A call that is about to run.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceJob {
-    /// Its memory.
-    pub buffers: Buffers,
-    /// The length of each buffer.
-    pub bytes: usize,
-    /// Its type and operation, unless it only moves bytes.
-    pub reduction: Option<(DataType, Op)>,
-    /// Tells this call's links from others to the same ranks.
-    pub channel: usize,
-    /// Whether sends may wait for their receivers.
-    pub may_lend: bool,
+    /// By place: its first byte, and the element of the whole array that is there.
+    pub(crate) places: [(DevicePtr, usize); 4],
+    pub(crate) reduction: Option<(DataType, Op)>,
+    may_lend: bool,
 }
 
-/// One call on device memory, from [`Stage::begin`].
+impl DeviceJob {
+    /// `starts` are those of the input and the output, which are the same or do not overlap, and
+    /// `origins` the elements of the whole array that are there. Without a `reduction` it moves
+    /// bytes. `may_lend` says whether sends may wait for their receivers.
+    pub fn new(
+        starts: [DevicePtr; 2],
+        origins: [usize; 2],
+        reduction: Option<(DataType, Op)>,
+        may_lend: bool,
+    ) -> Self {
+        let mut places = [(DevicePtr::default(), 0); 4];
+        places[Place::Input as usize] = (starts[0], origins[0]);
+        places[Place::Output as usize] = (starts[1], origins[1]);
+        Self { places, reduction, may_lend }
+    }
+
+    pub(crate) fn element_size(&self, place: Place) -> usize {
+        let size = if place == Place::Partial { DataType::partial_size } else { DataType::size };
+        self.reduction.map_or(1, |(data_type, _)| size(data_type))
+    }
+}
+
+/// One call on device memory, from [`Stage::resume`].
 pub struct DeviceCall<'a> {
     /// The call's links.
     pub exchange: Exchange<'a>,
     stage: &'a mut Stage,
-    job: DeviceJob,
+    job: &'a DeviceJob,
     schedule: &'a Schedule,
 }
 
 impl<'a> DeviceCall<'a> {
     pub(crate) fn new(
         stage: &'a mut Stage,
-        job: DeviceJob,
+        job: &'a DeviceJob,
         schedule: &'a Schedule,
         exchange: Exchange<'a>,
     ) -> Self {
@@ -82,17 +87,17 @@ impl<'a> DeviceCall<'a> {
     fn negotiate(&mut self) {
         for &peer in self.schedule.peers() {
             if let Some(link) = self.exchange.links[peer].as_deref_mut() {
-                self.stage.ipc.negotiate((self.job.channel, peer), link);
+                self.stage.ipc.negotiate(peer, link);
             }
         }
     }
 
     /// Moves every chunk that is under way on to its next stage, and says whether any moved.
     pub fn pump(&mut self) -> Result<bool, StageFault> {
-        self.negotiate();
         let Stage { queues, outbound, inbound, .. } = &mut *self.stage;
-        let (stamp, mut moved) = (self.exchange.stamp, queues.poll()?);
+        let mut moved = queues.poll()?;
         for (lane, &peer) in self.schedule.peers().iter().enumerate() {
+            let stamp = self.exchange.stamp_to(peer);
             moved |= self
                 .exchange
                 .on(peer, |link| outbound.pump(queues, lane, link, stamp, self.job.may_lend))?;
@@ -110,24 +115,32 @@ impl<'a> DeviceCall<'a> {
         self.stage.queues.is_busy()
     }
 
-    /// Waits until the device is done with the call's memory. The stage is no use afterwards.
-    pub fn abandon(&mut self) {
-        self.stage.queues.drain();
+    fn address(&self, place: Place, at: Offsets) -> DevicePtr {
+        let memory = self.schedule.aliasing().memory_of(place);
+        let (start, origin) = self.job.places[memory as usize];
+        let is_scratch = matches!(memory, Place::Partial | Place::Transit);
+        let index = if is_scratch { at.scratch } else { at.first - origin };
+        start.advanced(index * self.job.element_size(place))
     }
 
-    fn element_size(&self, place: Place) -> usize {
-        let size = if place == Place::Partial { DataType::partial_size } else { DataType::size };
-        self.job.reduction.map_or(1, |(data_type, _)| size(data_type))
-    }
-
-    /// Where `work` starts in `place`.
-    fn address(&self, place: Place, work: &Work<'_>) -> DevicePtr {
-        let (start, index) = match self.schedule.aliasing().memory_of(place) {
-            Place::Input => (self.job.buffers.input, work.first),
-            Place::Partial => (self.stage.scratch.start(), work.scratch),
-            _ => (self.job.buffers.output, work.first),
-        };
-        start.advanced(index * self.element_size(place))
+    fn copy(
+        &mut self,
+        from: Place,
+        into: Place,
+        work: &Work<'_>,
+    ) -> Result<Option<Started>, StageFault> {
+        let (from, to) = (self.address(from, work.source), self.address(into, work.at));
+        let Stage { queues, inbound, .. } = &mut *self.stage;
+        if work.len == 0 || from == to {
+            return Ok(Some(Started { len: work.len, ticket: 0 }));
+        } else if inbound.is_full() {
+            return Ok(None);
+        }
+        let bytes = work.len * self.job.element_size(into);
+        // SAFETY: `resume`'s caller vouches for the memory, and the schedule keeps other steps off it.
+        let stored =
+            unsafe { inbound.store(queues, &mut self.exchange, Origin::Local(from), to, bytes) }?;
+        Ok(stored.map(|(_, ticket)| Started { len: work.len, ticket }))
     }
 
     fn send(
@@ -136,15 +149,17 @@ impl<'a> DeviceCall<'a> {
         from: Place,
         work: &Work<'_>,
     ) -> Result<Option<Started>, StageFault> {
-        let element = self.element_size(from);
-        let usage = if from == Place::Output { Usage::Store } else { Usage::Reduce };
+        let element = self.job.element_size(from);
+        let is_operand =
+            self.job.reduction.is_some() && matches!(from, Place::Input | Place::Partial);
+        let usage = if is_operand { Usage::Reduce } else { Usage::Store };
         let payload =
-            Payload { start: self.address(from, work), len: work.len * element, element, usage };
+            Payload { start: self.address(from, work.at), len: work.len * element, element, usage };
         let Stage { queues, outbound, ipc, .. } = &mut *self.stage;
         let exported =
             self.exchange.on(to, |link| Ok(ipc.exported_to(link)))?.filter(|_| self.job.may_lend);
         let lane = self.schedule.peers().partition_point(|&peer| peer < to);
-        // SAFETY: `begin`'s caller vouches for the memory, and the schedule keeps writers off it
+        // SAFETY: `resume`'s caller vouches for the memory, and the schedule keeps writers off it
         // until the ticket is done.
         let pushed = unsafe { outbound.push(queues, lane, &payload, exported) }?;
         Ok(pushed.map(|(len, ticket)| Started { len: len / element, ticket }))
@@ -156,17 +171,18 @@ impl<'a> DeviceCall<'a> {
         source: Source,
         work: &Work<'_>,
     ) -> Result<Option<(Operand, usize)>, StageFault> {
-        let element = self.element_size(source.place);
+        let element = self.job.element_size(source.place);
         let operand = |origin| Operand { origin, element, partial: source.place == Place::Partial };
         let Some(peer) = source.peer else {
-            return Ok(Some((operand(Origin::Local(self.address(source.place, work))), work.len)));
+            return Ok(Some((
+                operand(Origin::Local(self.address(source.place, work.at))),
+                work.len,
+            )));
         };
         let Some(len) = self.exchange.expect(peer, work.left * element, element)? else {
             return Ok(None);
         };
-        let lent = self
-            .exchange
-            .on(peer, |link| Ok(self.stage.ipc.incoming_loan((self.job.channel, peer), link)))?;
+        let lent = self.exchange.on(peer, |link| Ok(self.stage.ipc.incoming_loan(peer, link)))?;
         let origin = lent.map_or(Origin::Link(peer), |start| Origin::Lent(peer, start));
         Ok(Some((operand(origin), work.len.min(len / element))))
     }
@@ -192,9 +208,9 @@ impl<'a> DeviceCall<'a> {
         if count == 0 {
             return self.take_empty(sources);
         }
-        let (output, ranks) = (self.address(into, work), self.exchange.links.len());
+        let (output, ranks) = (self.address(into, work.at), self.exchange.links.len());
         let Stage { queues, inbound, operands, .. } = &mut *self.stage;
-        // SAFETY: `begin`'s caller vouches for the call's memory, the schedule keeps other steps
+        // SAFETY: `resume`'s caller vouches for the call's memory, the schedule keeps other steps
         // off it until the ticket is done, and a loan stays open until it is given back.
         let taken = unsafe {
             if let Some((data_type, op)) = reduction {
@@ -203,7 +219,7 @@ impl<'a> DeviceCall<'a> {
                     op,
                     sources: &[],
                     output,
-                    finish: (into == Place::Output).then_some(ranks),
+                    finish: (into != Place::Partial).then_some(ranks),
                     count,
                 };
                 inbound.reduce(queues, &mut self.exchange, operands, fold)?
@@ -241,6 +257,7 @@ impl Executor for DeviceCall<'_> {
             Action::Reduce { ref sources, into } => {
                 self.take_in(sources, into, self.job.reduction, work)
             }
+            Action::Copy { from, into, .. } => self.copy(from, into, work),
         }
     }
 

@@ -19,6 +19,9 @@ pub trait DeviceMemory<B>: RawMemory<B> {
 /// Device memory that a call can write. Sealed.
 pub trait DeviceMemoryMut<B>: DeviceMemory<B> {}
 
+/// Device memory that a non-blocking call can own: it stays allocated until it is dropped. Sealed.
+pub trait OwnedDeviceMemory<B>: DeviceMemory<B> + Send + 'static {}
+
 /// The hidden half of [`DeviceStream`].
 ///
 /// # Safety
@@ -37,7 +40,8 @@ pub unsafe trait RawStream<B> {
 /// # Safety
 ///
 /// The range must stay allocated for as long as `self` is borrowed, and, for a
-/// [`DeviceMemoryMut`], be writable while it is borrowed mutably.
+/// [`DeviceMemoryMut`], be writable while it is borrowed mutably. For an [`OwnedDeviceMemory`] it must
+/// stay so, in the same place, until `self` is dropped.
 pub unsafe trait RawMemory<B> {
     /// The first byte, and the length in bytes.
     fn range(&self) -> Result<(DevicePtr, usize), DeviceError>;

@@ -81,6 +81,11 @@ pub trait Device: Send + Sync {
     /// Allocates memory that belongs to the library, aligned to at least 256 bytes.
     fn allocate(&self, len: usize) -> Result<Box<dyn Allocation>, DeviceError>;
 
+    /// Whether this kind of device can [`export`](Allocation::export) and import memory at all.
+    fn can_share(&self) -> bool {
+        false
+    }
+
     /// Opens `len` bytes that another process exported. Dropping the result closes them.
     fn import(&self, handle: &ExportHandle, len: usize)
     -> Result<Box<dyn Allocation>, DeviceError>;

@@ -14,9 +14,6 @@ use crate::DeviceError;
 use crate::device::{Allocation, Device, DevicePtr, Queue};
 use crate::stage::Pinned;
 
-/// A channel and a rank.
-pub(crate) type LinkId = (usize, usize);
-
 /// Brings a peer's device memory to the host, for a call that this rank makes on host memory.
 struct Fetcher {
     queue: Box<dyn Queue>,
@@ -51,76 +48,70 @@ impl DeviceReader for Import {
     }
 }
 
-struct Export {
-    memory: Box<dyn Allocation>,
-    offer: Offer,
+/// What a stage needs in order to open its peers' memory.
+struct Importer {
     fetcher: Arc<Mutex<Fetcher>>,
     device: Arc<dyn Device>,
 }
 
+#[derive(Default)]
 pub(crate) struct Ipc {
-    export: Option<Export>,
-    /// The links that have had this rank's offer, with the peer's memory if that is open.
-    offered: HashMap<LinkId, Option<DevicePtr>>,
+    export: Option<(Box<dyn Allocation>, Offer)>,
+    importer: Option<Importer>,
+    /// The peers that have had this rank's offer, if it makes one, with their memory if that is open.
+    met: HashMap<usize, Option<DevicePtr>>,
     /// Why this rank cannot export, until that has been said.
     refusal: Option<DeviceError>,
 }
 
 impl Ipc {
-    pub(crate) fn off() -> Self {
-        Self { export: None, offered: HashMap::new(), refusal: None }
-    }
-
+    /// Exports `len` bytes unless that is zero, and imports if it is given a bounce buffer.
     pub(crate) fn new(
         device: &Arc<dyn Device>,
         len: usize,
-        bounce: Pinned,
+        bounce: Option<Pinned>,
     ) -> Result<Self, DeviceError> {
-        let memory = device.allocate(len)?;
-        let handle = match memory.export() {
-            Ok(handle) => handle,
-            // This kind of device has no such thing, so staging is no fallback.
-            Err(DeviceError::Unsupported(_)) => return Ok(Self::off()),
-            Err(refusal) => return Ok(Self { refusal: Some(refusal), ..Self::off() }),
-        };
-        let fetcher = Arc::new(Mutex::new(Fetcher { queue: device.queue()?, bounce }));
-        let export =
-            Export { memory, offer: Offer { handle, len }, fetcher, device: device.clone() };
-        Ok(Self { export: Some(export), ..Self::off() })
+        let mut ipc = Self::default();
+        if len > 0 {
+            let memory = device.allocate(len)?;
+            match memory.export() {
+                Ok(handle) => ipc.export = Some((memory, Offer { handle, len })),
+                Err(refusal) => ipc.refusal = Some(refusal),
+            }
+        }
+        if let Some(bounce) = bounce {
+            let fetcher = Arc::new(Mutex::new(Fetcher { queue: device.queue()?, bounce }));
+            ipc.importer = Some(Importer { fetcher, device: device.clone() });
+        }
+        Ok(ipc)
     }
 
     pub(crate) fn into_export(self) -> Option<Box<dyn Allocation>> {
-        self.export.map(|export| export.memory)
+        self.export.map(|(memory, _)| memory)
     }
 
     /// Makes this rank's offer on a link, and answers the peer's, if either is still to do.
-    pub(crate) fn negotiate(&mut self, id: LinkId, link: &mut dyn Link) {
+    pub(crate) fn negotiate(&mut self, peer: usize, link: &mut dyn Link) {
         let Some(mut loans) = link.device_loans() else { return };
-        let Some(export) = &self.export else {
-            if let Some(refusal) = self.refusal.take() {
-                tracing::warn!(
-                    "device memory cannot be shared on this host, so it is staged through host memory: {refusal}"
-                );
-            }
-            return;
-        };
-        let imported = self.offered.entry(id).or_insert_with(|| {
-            loans.offer(&export.offer);
+        if let Some(refusal) = self.refusal.take() {
+            tracing::warn!(
+                "device memory cannot be shared on this host, so it is staged through host memory: {refusal}"
+            );
+        }
+        let imported = self.met.entry(peer).or_insert_with(|| {
+            self.export.iter().for_each(|(_, offer)| loans.offer(offer));
             None
         });
+        let Some(Importer { fetcher, device }) = &self.importer else { return };
         let Some(offer) = loans.claim_offer() else { return };
-        match export.device.import(&offer.handle, offer.len) {
+        match device.import(&offer.handle, offer.len) {
             Ok(memory) => {
                 *imported = Some(memory.start());
-                loans.accept(
-                    Arc::new(Import { memory, fetcher: export.fetcher.clone() }),
-                    offer.len,
-                );
+                loans.accept(Arc::new(Import { memory, fetcher: fetcher.clone() }), offer.len);
             }
             Err(refusal) => {
                 tracing::warn!(
-                    "rank {}'s device memory cannot be opened, so it is staged through host memory: {refusal}",
-                    id.1
+                    "a peer's device memory cannot be opened, so it is staged through host memory: {refusal}"
                 );
                 loans.close();
             }
@@ -129,13 +120,13 @@ impl Ipc {
 
     /// This rank's exported memory, if the peer on `link` has it open.
     pub(crate) fn exported_to(&self, link: &mut dyn Link) -> Option<DevicePtr> {
-        let export = self.export.as_ref()?;
-        (link.device_loans()?.answer() == Answer::Open).then(|| export.memory.start())
+        let (memory, _) = self.export.as_ref()?;
+        (link.device_loans()?.answer() == Answer::Open).then(|| memory.start())
     }
 
     /// Where the rest of the link's next message is, if it is a loan that kernels here can read.
-    pub(crate) fn incoming_loan(&self, id: LinkId, link: &mut dyn Link) -> Option<DevicePtr> {
+    pub(crate) fn incoming_loan(&self, peer: usize, link: &mut dyn Link) -> Option<DevicePtr> {
         let offset = link.device_loans()?.incoming_offset()?;
-        Some((*self.offered.get(&id)?)?.advanced(offset))
+        Some((*self.met.get(&peer)?)?.advanced(offset))
     }
 }

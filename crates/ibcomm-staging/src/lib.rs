@@ -29,14 +29,15 @@ mod outbound;
 mod queues;
 mod stage;
 
-pub use caller::{DeviceMemory, DeviceMemoryMut, DeviceStream};
+pub use caller::{DeviceMemory, DeviceMemoryMut, DeviceStream, OwnedDeviceMemory};
 pub use error::DeviceError;
 
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::call::{Buffers, DeviceCall, DeviceJob, StageFault};
+    pub use crate::call::{DeviceCall, DeviceJob, StageFault};
     pub use crate::caller::{RawMemory, RawStream};
     pub use crate::device::*;
-    pub use crate::stage::{Stage, StageOptions};
+    pub use crate::queues::After;
+    pub use crate::stage::{Role, Stage, StageOptions};
 }

@@ -10,6 +10,15 @@ pub(crate) struct Point {
     pub(crate) mark: Mark,
 }
 
+/// The caller's work that a call comes after.
+#[derive(Clone, Copy, Debug)]
+pub enum After {
+    /// Whatever is on this stream when the call first uses the device.
+    Stream(StreamHandle),
+    /// What was on its stream when the call was [noted](crate::internal::Stage::note).
+    Note(Mark),
+}
+
 struct Tracked {
     queue: Box<dyn Queue>,
     marked: Mark,
@@ -21,7 +30,9 @@ struct Tracked {
 /// The first queue copies chunks out. The others take turns to bring chunks in and reduce them.
 pub(crate) struct Queues {
     queues: Vec<Tracked>,
-    caller: StreamHandle,
+    /// It only waits for callers' streams, so that no other queue waits for a later call's.
+    notes: Box<dyn Queue>,
+    after: Option<After>,
 }
 
 impl Queues {
@@ -31,7 +42,7 @@ impl Queues {
         let track = |queue| Tracked { queue, marked: 0, reached: 0, is_ordered: false };
         let queues =
             (0..count.max(1)).map(|_| device.queue().map(track)).collect::<Result<_, _>>()?;
-        Ok(Self { queues, caller: StreamHandle(0) })
+        Ok(Self { queues, notes: device.queue()?, after: None })
     }
 
     /// The queue of the inbound chunk with this number.
@@ -41,10 +52,30 @@ impl Queues {
 
     /// # Safety
     ///
-    /// `caller` must be a stream of the device, and live while work is queued for this call.
-    pub(crate) unsafe fn begin_call(&mut self, caller: StreamHandle) {
-        self.caller = caller;
+    /// `stream` must be a live stream of the device.
+    pub(crate) unsafe fn note(&mut self, stream: StreamHandle) -> Result<After, DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.notes.wait_for(stream) }?;
+        self.notes.mark().map(After::Note)
+    }
+
+    /// # Safety
+    ///
+    /// A stream must be one of the device's, and live while work is queued for this call.
+    pub(crate) unsafe fn begin_call(&mut self, after: After) {
+        self.after = Some(after);
         self.queues.iter_mut().for_each(|tracked| tracked.is_ordered = false);
+    }
+
+    /// Whether work may be queued for this call.
+    pub(crate) fn may_start(&mut self) -> Result<bool, DeviceError> {
+        if let Some(After::Note(mark)) = self.after {
+            if self.notes.reached()? < mark {
+                return Ok(false);
+            }
+            self.after = None;
+        }
+        Ok(true)
     }
 
     /// Queues `work` behind what the caller had queued, and returns the point after it.
@@ -54,9 +85,11 @@ impl Queues {
         work: impl FnOnce(&mut dyn Queue) -> Result<(), DeviceError>,
     ) -> Result<Point, DeviceError> {
         let tracked = &mut self.queues[queue];
-        if !std::mem::replace(&mut tracked.is_ordered, true) {
+        if let Some(After::Stream(caller)) = self.after
+            && !std::mem::replace(&mut tracked.is_ordered, true)
+        {
             // SAFETY: `begin_call`'s caller vouches for the stream.
-            unsafe { tracked.queue.wait_for(self.caller) }?;
+            unsafe { tracked.queue.wait_for(caller) }?;
         }
         work(&mut *tracked.queue)?;
         tracked.marked = tracked.queue.mark()?;

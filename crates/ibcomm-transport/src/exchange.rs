@@ -17,9 +17,31 @@ pub struct Exchange<'a> {
     pub links: &'a mut [Option<Box<dyn Link>>],
     /// The call's stamp.
     pub stamp: Stamp,
+    /// Where each pair of ranks has a length of its own: the byte offsets of the parts to send, and
+    /// then of those to receive. A message then bears its part's length as its stamp's last word.
+    pub pair_offsets: Option<&'a [usize]>,
 }
 
-impl Exchange<'_> {
+impl<'a> Exchange<'a> {
+    /// An exchange whose messages all bear `stamp`.
+    #[inline]
+    pub fn new(links: &'a mut [Option<Box<dyn Link>>], stamp: Stamp) -> Self {
+        Self { links, stamp, pair_offsets: None }
+    }
+
+    /// The stamp of a message to `peer`.
+    #[inline]
+    pub fn stamp_to(&self, peer: usize) -> Stamp {
+        self.stamp_of_part(peer)
+    }
+
+    #[inline]
+    fn stamp_of_part(&self, part: usize) -> Stamp {
+        let Stamp([number, code, size]) = self.stamp;
+        let len = self.pair_offsets.map(|offsets| (offsets[part + 1] - offsets[part]) as u64);
+        Stamp([number, code, len.unwrap_or(size)])
+    }
+
     /// Does something on the link to `peer`, and names the peer if that fails.
     #[inline]
     pub fn on<T>(
@@ -46,7 +68,7 @@ impl Exchange<'_> {
         let Some(Incoming { stamp, len }) = self.on(peer, |link| link.peek())? else {
             return Ok(None);
         };
-        if stamp != self.stamp {
+        if stamp != self.stamp_of_part(self.links.len() + peer) {
             return Err(PeerFault::Stamp(peer, stamp));
         }
         if len > left || (len == 0 && left > 0) || len & (element - 1) != 0 {

@@ -35,6 +35,7 @@
 mod error;
 mod exchange;
 mod link;
+mod loop_link;
 mod shm;
 mod tcp;
 #[cfg(feature = "verbs")]
@@ -52,5 +53,6 @@ pub use tcp::TcpLink;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::exchange::{Exchange, PeerFault};
+    pub use crate::loop_link::LoopLink;
     pub use crate::shm::{Answer, DeviceLoans, DeviceReader, Offer, can_read_own_memory};
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use ibcomm_bootstrap::internal::variable;
 use ibcomm_bootstrap::{Bootstrap, Launch, Rendezvous, WaitHook};
 
+use crate::engine::{Engine, Family};
 use crate::settings::{Overrides, Settings};
 use crate::{Algorithm, Communicator, LinkKind, Result, startup};
 
@@ -143,7 +144,7 @@ impl Builder {
         self.hooks.extend(bootstrap.wait_hook());
         let settings = Settings::resolve(self.given, &variable);
         let member = startup::join(&mut *bootstrap, settings, &mut self.hooks)?;
-        Communicator::start(member, self.hooks)
+        Engine::new(member, Family::new(self.hooks)?).map(|engine| Communicator { engine })
     }
 }
 

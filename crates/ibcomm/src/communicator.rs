@@ -1,16 +1,14 @@
-//! The calls on host memory.
+//! A rank's end of a job: making it, asking about it, and ending it.
 
 use std::fmt;
 
-use bytemuck::Pod;
-use ibcomm_bootstrap::WaitHook;
+use bytemuck::{Pod, Zeroable};
 
-use crate::call::{Call, Operation};
+use crate::call::Operation;
 use crate::engine::Engine;
-use crate::startup::Member;
-use crate::{
-    Algorithm, Buffer, Builder, DeviceStream, Element, Error, LinkKind, OnDevice, Op, Result, Stats,
-};
+use crate::order::{Operands, Task};
+use crate::startup::{Card, Member};
+use crate::{Buffer, Builder, LinkKind, Result, Stats};
 
 /// One rank's end of a job.
 ///
@@ -34,10 +32,6 @@ impl Communicator {
         Builder::default()
     }
 
-    pub(crate) fn start(member: Member, hooks: Vec<WaitHook>) -> Result<Self> {
-        Engine::start(member, hooks).map(|engine| Self { engine })
-    }
-
     /// This rank's place in the job, below [`size`](Self::size).
     pub fn rank(&self) -> usize {
         self.engine.job().rank
@@ -58,11 +52,6 @@ impl Communicator {
         self.engine.job().link_to(peer)
     }
 
-    /// The algorithm that an allreduce of `len` elements takes.
-    pub fn allreduce_algorithm<T: Element>(&self, len: usize) -> Algorithm {
-        self.engine.planner().allreduce_algorithm(len.saturating_mul(size_of::<T>()), T::TYPE)
-    }
-
     /// What this rank has done so far.
     pub fn stats(&self) -> Stats {
         self.engine.stats()
@@ -74,75 +63,33 @@ impl Communicator {
         Ok(self.engine.job().pool.alloc(len)?)
     }
 
-    /// Reduces all ranks' `input` element by element, into every rank's `output`.
-    #[inline]
-    pub fn allreduce<T: Element>(&mut self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
-        let call = Call::allreduce::<T>(op, size_of_val(input));
-        if input.len() != output.len() {
-            return Err(self.engine.refuse(call, unequal_lengths(input.len(), output.len())));
-        }
-        // SAFETY: both are borrowed for the call, and hold its bytes.
-        unsafe { self.engine.run_on_host(call, input.as_ptr().cast(), output.as_mut_ptr().cast()) }
-    }
-
-    /// Replaces `data` on every rank by the reduction of all ranks' `data`.
-    #[inline]
-    pub fn allreduce_in_place<T: Element>(&mut self, data: &mut [T], op: Op) -> Result<()> {
-        self.run_in_place(Call::allreduce::<T>(op, size_of_val(data)), data)
-    }
-
-    /// Copies `data` of rank `root` to `data` of every other rank.
-    #[inline]
-    pub fn broadcast<T: Pod>(&mut self, data: &mut [T], root: usize) -> Result<()> {
-        self.run_in_place(Call::moving::<T>(Operation::Broadcast { root }, size_of_val(data)), data)
-    }
-
-    /// Returns once every rank has called it.
-    pub fn barrier(&mut self) -> Result<()> {
-        self.run_in_place::<u8>(Call::without_data(Operation::Barrier), &mut [])
-    }
-
-    /// Sends `data` to rank `to`, whose next [`recv`](Self::recv) from this rank must have the same
-    /// type and length.
+    /// A collective that makes one communicator for each `color`. Its ranks are in the order of
+    /// their `key`, and then of their rank here.
     ///
-    /// A message of up to 32 KiB does not wait for that receive while the link has room. A longer
-    /// one may. Messages never hold up collectives.
-    #[inline]
-    pub fn send<T: Pod>(&mut self, data: &[T], to: usize) -> Result<()> {
-        let call = Call::moving::<T>(Operation::Send { to }, size_of_val(data));
-        let start = data.as_ptr().cast::<u8>();
-        // SAFETY: `data` is borrowed for the call, and a send only reads its output.
-        unsafe { self.engine.run_on_host(call, start, start.cast_mut()) }
+    /// The new communicator has this one's settings, and shares its pool and helper threads. Its
+    /// calls are independent of this one's, and it may be used from another thread at the same time.
+    pub fn split(&mut self, color: usize, key: usize) -> Result<Self> {
+        let made = Card::new(self.engine.job(), color, key);
+        let (card, listeners) = made.map_err(|error| self.engine.give_up(error))?;
+        let mut cards = vec![Card::zeroed(); self.size()];
+        cards[self.rank()] = card;
+        let operands = Operands::on_host([std::ptr::from_mut(&mut cards[..]).cast_const()]);
+        // SAFETY: `cards` is left alone during the call, and any bytes are a valid card.
+        unsafe { self.engine.call(Task::even(Operation::Split), Ok(operands)) }?;
+        let member = Member::of_split(self.engine.job(), &cards, listeners)?;
+        Engine::new(member, self.engine.family.clone()).map(|engine| Self { engine })
     }
 
-    /// Receives the next message from rank `from` into `data`.
-    #[inline]
-    pub fn recv<T: Pod>(&mut self, data: &mut [T], from: usize) -> Result<()> {
-        self.run_in_place(Call::moving::<T>(Operation::Receive { from }, size_of_val(data)), data)
+    /// A [`split`](Self::split) that keeps all ranks, in their order.
+    pub fn duplicate(&mut self) -> Result<Self> {
+        self.split(0, 0)
     }
 
-    /// The same calls on device memory. Each starts after the work that is already on `stream`, and
-    /// returns when its result is complete.
-    pub fn on<'a, B>(&'a mut self, stream: &'a impl DeviceStream<B>) -> OnDevice<'a, B> {
-        OnDevice::new(&mut self.engine, stream)
-    }
-
-    /// Waits for all ranks to close, and reports a mismatch that no earlier call could see.
+    /// Waits for this rank's outstanding calls and for all ranks to close, and reports a mismatch
+    /// that no earlier call could see.
     pub fn close(mut self) -> Result<()> {
         self.engine.close()
     }
-
-    #[inline]
-    fn run_in_place<T: Pod>(&mut self, call: Call, data: &mut [T]) -> Result<()> {
-        debug_assert_eq!(call.bytes, size_of_val(data));
-        let start = data.as_mut_ptr().cast::<u8>();
-        // SAFETY: `data` is borrowed for the call and holds its bytes, and any bytes are a valid `T`.
-        unsafe { self.engine.run_on_host(call, start, start) }
-    }
-}
-
-pub(crate) fn unequal_lengths(input: usize, output: usize) -> Error {
-    Error::invalid(format_args!("the input has {input} elements, but the output has {output}"))
 }
 
 impl fmt::Debug for Communicator {

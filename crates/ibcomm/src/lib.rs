@@ -32,16 +32,20 @@
 
 mod builder;
 mod call;
+mod calls;
 mod communicator;
 mod control;
 mod engine;
 mod error;
-mod on_device;
+mod geometry;
+mod order;
 mod settings;
 mod startup;
 mod stats;
+mod sync;
 
 pub use builder::Builder;
+pub use calls::{OnDevice, OwnedBuffer, Request, RequestError, Scope, ScopeOnDevice};
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
 pub use ibcomm_bootstrap::{Bootstrap, BootstrapError, Launch, Rendezvous, Token, WaitHook};
@@ -52,9 +56,10 @@ pub use ibcomm_cuda as cuda;
 pub use ibcomm_opencl as opencl;
 pub use ibcomm_pool::Buffer;
 pub use ibcomm_reduce::{DataType, Element, Op, bf16, f16};
-pub use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, DeviceStream};
+pub use ibcomm_staging::{
+    DeviceError, DeviceMemory, DeviceMemoryMut, DeviceStream, OwnedDeviceMemory,
+};
 pub use ibcomm_transport::LinkKind;
-pub use on_device::OnDevice;
 pub use stats::Stats;
 
 /// What sibling crates need. Not part of the stable interface.

@@ -10,6 +10,7 @@ use ibcomm_collectives::Algorithm;
 use ibcomm_staging::internal::StageOptions;
 use ibcomm_transport::LinkKind;
 
+use crate::engine::PlanOptions;
 use crate::{Error, Result};
 
 pub(crate) const ALL_LINKS: [LinkKind; 3] = [LinkKind::Shm, LinkKind::Verbs, LinkKind::Tcp];
@@ -60,9 +61,7 @@ pub(crate) struct Settings {
     pub(crate) interface: NameFilter,
     #[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "checked in every build"))]
     pub(crate) verbs: VerbsSettings,
-    pub(crate) algorithm: Option<Algorithm>,
-    pub(crate) chunk_size: Option<usize>,
-    pub(crate) reproducible: bool,
+    pub(crate) plans: PlanOptions,
     pub(crate) pool_pre_alloc: usize,
     pub(crate) pool_limit: Option<usize>,
     pub(crate) stage: StageOptions,
@@ -131,6 +130,9 @@ impl Settings {
                     |streams| (1..=MOST_STREAMS).contains(streams),
                     format_args!("must be from 1 to {MOST_STREAMS}"),
                 )?;
+        let forced = Setting::read(lookup, "IBCOMM_ALGORITHM", given.algorithm, parse_algorithm)?;
+        let chunk_size = size("IBCOMM_CHUNKSIZE", given.chunk_size)?
+            .require(|&bytes| bytes > 0, "must not be zero")?;
         Ok(Self {
             transport: transport.flatten(),
             interface: filter("IBCOMM_INTERFACE", given.interface)?,
@@ -144,12 +146,13 @@ impl Settings {
                     .require(|&level| level < 16, "must be from 0 to 15")?
                     .unwrap_or(0),
             },
-            algorithm: Setting::read(lookup, "IBCOMM_ALGORITHM", given.algorithm, parse_algorithm)?
-                .value
-                .flatten(),
-            chunk_size: size("IBCOMM_CHUNKSIZE", given.chunk_size)?
-                .require(|&bytes| bytes > 0, "must not be zero")?,
-            reproducible: switch("IBCOMM_REPRODUCIBLE", given.reproducible)?.value.unwrap_or(false),
+            plans: PlanOptions {
+                forced: forced.value.flatten(),
+                chunk_size,
+                reproducible: switch("IBCOMM_REPRODUCIBLE", given.reproducible)?
+                    .value
+                    .unwrap_or(false),
+            },
             pool_pre_alloc: size("IBCOMM_MEMORY_POOL_PRE_ALLOC", given.pool_pre_alloc)?
                 .value
                 .unwrap_or(0),
@@ -157,6 +160,7 @@ impl Settings {
             stage: StageOptions {
                 work_bytes: work_bytes.unwrap_or(DEFAULT_WORK_BYTES),
                 streams: streams.unwrap_or(DEFAULT_STREAMS),
+                keeps_chunk: chunk_size.is_some(),
                 ipc: switch("IBCOMM_GPU_IPC", given.device_ipc)?.value.unwrap_or(true),
             },
             timeout: limit("IBCOMM_TIMEOUT", given.timeout, DEFAULT_TIMEOUT)?,
@@ -174,9 +178,9 @@ impl Settings {
             value.map_or(default.to_owned(), |value| value.to_string())
         }
         vec![
-            format!("IBCOMM_ALGORITHM={}", or(self.algorithm, "auto")),
-            format!("IBCOMM_CHUNKSIZE={}", or(self.chunk_size, "(unset)")),
-            format!("IBCOMM_REPRODUCIBLE={}", u8::from(self.reproducible)),
+            format!("IBCOMM_ALGORITHM={}", or(self.plans.forced, "auto")),
+            format!("IBCOMM_CHUNKSIZE={}", or(self.plans.chunk_size, "(unset)")),
+            format!("IBCOMM_REPRODUCIBLE={}", u8::from(self.plans.reproducible)),
             format!(
                 "IBCOMM_LIVENESS={}",
                 or(self.liveness.map(humantime::format_duration), "none")
@@ -251,7 +255,7 @@ mod tests {
     #[test]
     fn values_are_read_as_people_type_them() {
         for text in ["4096", "4k", "4K", "4KB", "4 KiB", "4kib"] {
-            assert_eq!(read("IBCOMM_CHUNKSIZE", text).chunk_size, Some(4096), "{text}");
+            assert_eq!(read("IBCOMM_CHUNKSIZE", text).plans.chunk_size, Some(4096), "{text}");
         }
         assert_eq!(read("IBCOMM_MEMORY_POOL_PRE_ALLOC", "1.5G").pool_pre_alloc, 3 << 29);
         for (text, millis) in
@@ -265,13 +269,13 @@ mod tests {
         }
         assert_eq!(read("IBCOMM_TIMEOUT", "None").timeout, None);
         assert_eq!(read("IBCOMM_LIVENESS", "1000years").liveness, None);
-        assert_eq!(read("IBCOMM_ALGORITHM", "Ring").algorithm, Some(Algorithm::Ring));
-        assert_eq!(read("IBCOMM_ALGORITHM", "AUTO").algorithm, None);
+        assert_eq!(read("IBCOMM_ALGORITHM", "Ring").plans.forced, Some(Algorithm::Ring));
+        assert_eq!(read("IBCOMM_ALGORITHM", "AUTO").plans.forced, None);
         assert_eq!(
             read("IBCOMM_TRANSPORT", "SHM, tcp,").transport,
             Some(vec![LinkKind::Shm, LinkKind::Tcp])
         );
-        assert!(read("IBCOMM_REPRODUCIBLE", "Yes").reproducible);
+        assert!(read("IBCOMM_REPRODUCIBLE", "Yes").plans.reproducible);
     }
 
     #[test]
@@ -300,7 +304,7 @@ mod tests {
     #[test]
     fn the_builder_wins_and_is_held_to_the_same_rules() {
         let chunk = |bytes| Overrides { chunk_size: Some(bytes), ..Overrides::default() };
-        assert_eq!(with("IBCOMM_CHUNKSIZE", "junk", chunk(64)).unwrap().chunk_size, Some(64));
+        assert_eq!(with("IBCOMM_CHUNKSIZE", "junk", chunk(64)).unwrap().plans.chunk_size, Some(64));
         assert!(with("IBCOMM_CHUNKSIZE", "64", chunk(0)).is_err());
     }
 }

@@ -1,7 +1,13 @@
+//! Counters.
+
+use crate::Algorithm;
+
 /// What a communicator has done since it started, on this rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
+    /// The algorithm of the collective that was called last.
+    pub last_algorithm: Option<Algorithm>,
     /// Links that are open.
     pub links: usize,
     /// Messages sent.

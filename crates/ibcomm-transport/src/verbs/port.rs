@@ -105,6 +105,11 @@ impl Port {
         })
     }
 
+    /// The adapter and the port's number, such as `mlx5_0:1`.
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.choice.port.device, self.choice.port.number)
+    }
+
     /// Makes one end of a link, with all the memory that it will need.
     pub fn prepare(&self) -> Result<PendingLink, LinkError> {
         PendingLink::new(self)

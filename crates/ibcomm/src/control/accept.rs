@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use socket2::Socket;
 use tokio::net::{TcpListener, UnixListener};
-use tokio::task::JoinHandle;
+use tokio::task::AbortHandle;
 
 use super::protocol::Request;
 use super::socket::{Connection, within};
@@ -49,7 +49,7 @@ pub(super) async fn serve(shared: Arc<Shared>, socket: Socket) {
             return drop(shared.fail(Error::transport(format_args!("could not listen: {why}"))));
         }
     };
-    let mut unproven: VecDeque<JoinHandle<()>> = VecDeque::new();
+    let mut unproven: VecDeque<AbortHandle> = VecDeque::new();
     let mut has_warned = false;
     loop {
         let accepted = listener.accept().await;
@@ -59,9 +59,7 @@ pub(super) async fn serve(shared: Arc<Shared>, socket: Socket) {
             oldest.abort();
         }
         match accepted {
-            Ok(Ok(connection)) => {
-                unproven.push_back(tokio::spawn(admit(shared.clone(), connection)))
-            }
+            Ok(Ok(connection)) => unproven.extend(shared.spawn(admit(shared.clone(), connection))),
             Ok(Err(why)) => tracing::debug!("dropped a connection: {why}"),
             Err(why) => {
                 if !std::mem::replace(&mut has_warned, true) {
@@ -75,7 +73,9 @@ pub(super) async fn serve(shared: Arc<Shared>, socket: Socket) {
 
 async fn admit(shared: Arc<Shared>, connection: Connection) {
     match within(shared.job.settings.liveness, connection.admit(&shared.job)).await {
-        Ok((peer, request)) => drop(tokio::spawn(respond(shared, connection, peer, request))),
+        Ok((peer, request)) => {
+            drop(shared.spawn(respond(shared.clone(), connection, peer, request)))
+        }
         Err(why) => tracing::debug!("dropped a connection that failed the handshake: {why}"),
     }
 }

@@ -10,9 +10,10 @@ use rustix::io::Errno;
 
 use super::protocol::{Channel, Request};
 use super::socket::{Connection, within};
-use super::{News, Shared, lock};
+use super::{News, Shared};
 use crate::Error;
 use crate::startup::Job;
+use crate::sync::lock;
 
 /// Who is opening, or has opened, a link.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,28 +6,30 @@ mod connect;
 mod protocol;
 mod recorder;
 mod socket;
+mod thread;
 mod watch;
 
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use ibcomm_transport::Link;
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use tokio::runtime;
-use tokio::sync::oneshot;
+use tokio::task::{AbortHandle, JoinSet};
 
 use self::connect::Claim;
 pub(crate) use self::protocol::{Channel, Status};
 use self::protocol::{Message, Request};
 pub(crate) use self::recorder::Recorder;
 use self::socket::Connection;
+pub(crate) use self::thread::ControlThread;
 use self::watch::Watch;
 use crate::startup::{Job, Member};
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// What the control thread has found out for the engine.
@@ -56,16 +58,16 @@ pub(crate) struct Shared {
     failure: OnceLock<(Error, Error)>,
     /// Once this rank is closing, how many messages it has sent to each peer.
     final_sends: OnceLock<HashMap<usize, u64>>,
+    has_stopped_receiving: AtomicBool,
     claims: Mutex<HashMap<(usize, Channel), Claim>>,
     watch: Mutex<Watch>,
     news: Mutex<Vec<News>>,
     has_news: AtomicBool,
     /// Readable while there is news or a failure.
     pub(crate) alarm: OwnedFd,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    runtime: runtime::Handle,
+    /// This communicator's tasks on the control thread, until it has left.
+    tasks: Mutex<Option<JoinSet<()>>>,
 }
 
 impl Shared {
@@ -93,23 +95,41 @@ impl Shared {
         let _ = self.final_sends.set(sends);
     }
 
+    pub(crate) fn is_closing(&self) -> bool {
+        self.final_sends.get().is_some()
+    }
+
+    /// Says that this rank is closing, and that all its receives have ended.
+    pub(crate) fn stop_receiving(&self) {
+        self.has_stopped_receiving.store(true, Ordering::Release);
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Option<AbortHandle> {
+        let mut tasks = lock(&self.tasks);
+        let tasks = tasks.as_mut()?;
+        while tasks.try_join_next().is_some() {}
+        Some(tasks.spawn_on(task, &self.runtime))
+    }
+
     /// What to tell `peer`, which asks about collective `number`.
     fn status_for(&self, peer: usize, number: u64) -> Status {
         Status {
             latest: self.recorder.latest().map(|stamp| stamp.0),
             asked: self.recorder.recall(number).map(|stamp| stamp.0),
             final_sends: self.final_sends.get().map(|sends| sends.get(&peer).copied().unwrap_or(0)),
+            has_stopped_receiving: self.has_stopped_receiving.load(Ordering::Acquire),
             failure: self.failure.get().map(|(_, from_afar)| from_afar.clone()),
         }
     }
 
     fn publish(&self, news: News) {
         lock(&self.news).push(news);
+        self.has_news.store(true, Ordering::Release);
         self.sound_alarm();
     }
 
-    fn sound_alarm(&self) {
-        self.has_news.store(true, Ordering::Release);
+    /// Wakes whichever thread sleeps on this communicator.
+    pub(crate) fn sound_alarm(&self) {
         let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
     }
 
@@ -127,64 +147,55 @@ impl Shared {
         let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
     }
 
+    /// Sleeps until the alarm sounds, or for a millisecond.
+    pub(crate) fn await_news(&self) {
+        let limit = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
+        if poll(&mut [PollFd::new(&self.alarm, PollFlags::IN)], Some(&limit)) == Ok(1) {
+            self.silence_alarm();
+        }
+    }
+
     /// A neighbour that is not watching this rank yet.
     pub(crate) fn missing_neighbour(&self) -> Option<usize> {
         lock(&self.watch).missing()
     }
 }
 
-/// The engine's handle to the control thread. Dropping it says goodbye to the other ranks.
+/// A communicator's share of the control thread. Dropping it says goodbye to the other ranks.
 pub(crate) struct Control {
     pub(crate) shared: Arc<Shared>,
-    runtime: runtime::Handle,
-    thread: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
 impl Control {
-    pub(crate) fn start(member: Member) -> Result<Self> {
-        Self::spawn(member).map_err(|why| {
-            Error::transport(format_args!("could not start the control thread: {why}"))
-        })
-    }
-
-    fn spawn(Member { job, listeners }: Member) -> io::Result<Self> {
+    pub(crate) fn start(
+        Member { job, listeners }: Member,
+        thread: &ControlThread,
+    ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             recorder: Recorder::new(),
             failure: OnceLock::new(),
             final_sends: OnceLock::new(),
+            has_stopped_receiving: AtomicBool::new(false),
             claims: Mutex::default(),
             watch: Mutex::new(Watch::new(job.rank, job.size())),
             news: Mutex::default(),
             has_news: AtomicBool::new(false),
             alarm: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            runtime: thread.runtime.clone(),
+            tasks: Mutex::new(Some(JoinSet::new())),
             job,
         });
-        let (stop, stopped) = oneshot::channel();
-        let (report, started) = std::sync::mpsc::channel();
-        let serving = shared.clone();
-        // The runtime lives and dies on its own thread, since the caller may be inside another.
-        let thread = thread::Builder::new().name("ibcomm-control".into()).spawn(move || {
-            match runtime::Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => runtime.block_on(async {
-                    let _ = report.send(Ok(runtime.handle().clone()));
-                    for listener in [listeners.unix, listeners.tcp].into_iter().flatten() {
-                        tokio::spawn(accept::serve(serving.clone(), listener));
-                    }
-                    watch::start(&serving);
-                    let _ = stopped.await;
-                    watch::leave(&serving).await;
-                }),
-                Err(error) => drop(report.send(Err(error))),
-            }
-        })?;
-        let runtime = started.recv().map_err(io::Error::other)??;
-        Ok(Self { shared, runtime, thread: Some((stop, thread)) })
+        for listener in [listeners.unix, listeners.tcp].into_iter().flatten() {
+            shared.spawn(accept::serve(shared.clone(), listener));
+        }
+        watch::start(&shared);
+        Ok(Self { shared })
     }
 
     /// Starts opening a link, unless that has begun. The outcome comes as news.
     pub(crate) fn open_link(&self, peer: usize, channel: Channel) {
         if connect::claim_for_dialling(&self.shared, peer, channel) {
-            self.runtime.spawn(connect::dial(self.shared.clone(), peer, channel));
+            self.shared.spawn(connect::dial(self.shared.clone(), peer, channel));
         }
     }
 
@@ -198,15 +209,21 @@ impl Control {
             shared.publish(News::Status { peer, status: connection.receive().await? });
             io::Result::Ok(())
         };
-        self.runtime.spawn(socket::within(Some(PATIENCE), inquiry));
+        self.shared.spawn(async { drop(socket::within(Some(PATIENCE), inquiry).await) });
     }
 }
 
 impl Drop for Control {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.thread.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
+        let (shared, (leaving, left)) = (self.shared.clone(), mpsc::channel::<()>());
+        self.shared.runtime.spawn(async move {
+            watch::leave(&shared).await;
+            let tasks = lock(&shared.tasks).take();
+            tasks.unwrap_or_default().shutdown().await;
+            // Links that the engine never collected.
+            lock(&shared.news).clear();
+            drop((shared, leaving));
+        });
+        let _ = left.recv();
     }
 }

@@ -51,6 +51,8 @@ pub(crate) struct Status {
     pub(crate) asked: Option<[u64; 3]>,
     /// If it is closing, how many messages it has sent to the rank that asks.
     pub(crate) final_sends: Option<u64>,
+    /// Whether it is closing, and has no receive left.
+    pub(crate) has_stopped_receiving: bool,
     pub(crate) failure: Option<Error>,
 }
 

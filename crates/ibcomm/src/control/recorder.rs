@@ -18,15 +18,10 @@ impl Recorder {
         Self { latest: AtomicU64::new(0), entries: std::array::from_fn(|_| Default::default()) }
     }
 
-    /// The number that the next collective gets.
+    /// Gives a collective's stamp the next number. Only one thread at a time may do so.
     #[inline]
-    pub(crate) fn next_number(&self) -> u64 {
-        self.latest.load(Relaxed) + 1
-    }
-
-    /// Only one thread at a time may record.
-    #[inline]
-    pub(crate) fn record(&self, Stamp([number, code, bytes]): Stamp) {
+    pub(crate) fn record_next(&self, Stamp([_, code, bytes]): Stamp) -> Stamp {
+        let number = self.latest.load(Relaxed) + 1;
         let entry = &self.entries[(number % ENTRIES) as usize];
         entry[0].store(0, Relaxed);
         fence(Release);
@@ -34,6 +29,7 @@ impl Recorder {
         entry[2].store(bytes, Relaxed);
         entry[0].store(number, Release);
         self.latest.store(number, Release);
+        Stamp([number, code, bytes])
     }
 
     pub(crate) fn recall(&self, number: u64) -> Option<Stamp> {

@@ -7,9 +7,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Notify;
+
 use super::protocol::{Message, Request, encode};
 use super::socket::{Connection, within};
-use super::{News, Shared, lock};
+use super::{News, Shared};
+use crate::sync::lock;
 use crate::{Error, ErrorKind};
 
 /// Silence is counted in this rank's own ticks, so a job that is suspended as a whole survives.
@@ -37,6 +40,7 @@ pub(super) struct Watch {
     expected: BTreeSet<usize>,
     connected: HashMap<usize, Neighbour>,
     is_leaving: bool,
+    hang_ups: Arc<Notify>,
 }
 
 impl Watch {
@@ -44,7 +48,7 @@ impl Watch {
         let distances = (0..size.next_power_of_two().ilog2()).map(|power| 1 << power);
         let expected =
             distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]).collect();
-        Self { expected, connected: HashMap::new(), is_leaving: false }
+        Self { expected, connected: HashMap::new(), is_leaving: false, hang_ups: Arc::default() }
     }
 
     pub(super) fn missing(&self) -> Option<usize> {
@@ -79,9 +83,11 @@ fn accuse(shared: &Shared, peer: usize, what: impl std::fmt::Display) {
 /// Dials the higher neighbours, and starts the heartbeat.
 pub(super) fn start(shared: &Arc<Shared>) {
     let liveness = shared.job.settings.liveness;
-    for &peer in lock(&shared.watch).expected.range(shared.job.rank..) {
-        let shared = shared.clone();
-        tokio::spawn(async move {
+    let higher: Vec<_> = lock(&shared.watch).expected.range(shared.job.rank..).copied().collect();
+    for peer in higher {
+        let dialling = shared.clone();
+        shared.spawn(async move {
+            let shared = dialling;
             match within(liveness, Connection::dial(&shared.job, peer, Request::Watch)).await {
                 Ok(connection) => listen(&shared, connection, peer).await,
                 Err(why) => {
@@ -92,7 +98,7 @@ pub(super) fn start(shared: &Arc<Shared>) {
         });
     }
     if let Some(liveness) = liveness {
-        tokio::spawn(beat(shared.clone(), liveness));
+        shared.spawn(beat(shared.clone(), liveness));
     }
 }
 
@@ -145,11 +151,14 @@ pub(super) async fn listen(shared: &Shared, connection: Connection, peer: usize)
             }
         }
     }
-    lock(&shared.watch).connected.remove(&peer);
+    let mut watch = lock(&shared.watch);
+    watch.connected.remove(&peer);
+    watch.hang_ups.notify_one();
 }
 
 /// Says goodbye, and waits for the neighbours to hang up: a reset could discard the goodbye.
 pub(super) async fn leave(shared: &Shared) {
+    let hang_ups = lock(&shared.watch).hang_ups.clone();
     {
         let mut watch = lock(&shared.watch);
         watch.is_leaving = true;
@@ -160,7 +169,7 @@ pub(super) async fn leave(shared: &Shared) {
     }
     let hung_up = async {
         while !lock(&shared.watch).connected.is_empty() {
-            tokio::time::sleep(Duration::from_millis(1)).await;
+            hang_ups.notified().await;
         }
     };
     let _ = tokio::time::timeout(LONGEST_GOODBYE, hung_up).await;

@@ -1,39 +1,50 @@
 //! Deciding that a wait is hopeless, and saying why.
 
+use std::slice;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ibcomm_transport::Stamp;
 use ibcomm_transport::internal::PeerFault;
 
-use super::drive::Fault;
-use super::peers::Tidings;
+use super::fault::Fault;
+use super::mail::{Envelope, Needs};
+use super::peers::Peers;
+use super::planner::Route;
 use crate::call::{Call, Operation};
 use crate::control::{Shared, Status};
 use crate::{Error, ErrorKind};
 
-/// The call that this rank is in.
-#[derive(Clone, Copy)]
-pub(super) struct Waiting<'a> {
-    pub(super) call: &'a Call,
-    pub(super) stamp: Stamp,
-    pub(super) peers: &'a [usize],
+/// Something that this rank is waiting for.
+pub(super) enum Waiting {
+    Collective(Arc<Route>, Stamp),
+    /// The messages to and from this rank.
+    Mail(usize, Needs),
 }
 
-impl Waiting<'_> {
+impl Waiting {
+    /// The collective's number, or zero.
     pub(super) fn number(&self) -> u64 {
-        self.stamp.0[0]
+        if let Self::Collective(_, stamp) = self { stamp.0[0] } else { 0 }
     }
 
-    /// Whether a peer that sends `theirs` has gone past this collective.
-    pub(super) fn is_overtaken_by(&self, theirs: Stamp) -> bool {
-        self.call.operation.is_collective() && theirs.0[0] > self.number()
+    pub(super) fn peers(&self) -> &[usize] {
+        match self {
+            Self::Collective(route, _) => route.program.cached.schedule.peers(),
+            Self::Mail(peer, _) => slice::from_ref(peer),
+        }
     }
 
-    fn describe(&self) -> String {
-        match self.call.operation {
-            Operation::Send { .. } => format!("a send of {}", self.call),
-            Operation::Receive { .. } => format!("a receive of {}", self.call),
-            _ => describe(self.stamp),
+    pub(super) fn is_close(&self) -> bool {
+        matches!(self, Self::Collective(route, _) if route.call.operation == Operation::Close)
+    }
+
+    pub(super) fn describe(&self) -> String {
+        match self {
+            Self::Collective(_, stamp) => describe(*stamp),
+            Self::Mail(_, Needs { receive: Some((it, _)), .. }) => format!("a receive of {it}"),
+            Self::Mail(_, Needs { send: Some(it), .. }) => format!("a send of {it}"),
+            Self::Mail(..) => "a message that is under way".to_owned(),
         }
     }
 }
@@ -44,49 +55,52 @@ fn describe(stamp: Stamp) -> String {
 }
 
 /// Fails if what `peer` has said of itself means that it will never do its part.
-pub(super) fn judge(waiting: &Waiting<'_>, peer: usize, status: &Status) -> Result<(), Fault> {
+pub(super) fn judge(waiting: &Waiting, peer: usize, status: &Status) -> Result<(), Fault> {
     if let Some(error) = &status.failure {
         return Err(error.clone().into());
     }
-    match waiting.call.operation {
-        Operation::Send { .. } if status.final_sends.is_some() => Err(Fault::Closing(peer)),
-        Operation::Receive { .. }
-            if status.final_sends.is_some_and(|sent| sent < waiting.number()) =>
-        {
-            Err(Fault::Closing(peer))
+    let mine = match waiting {
+        Waiting::Collective(_, stamp) => *stamp,
+        Waiting::Mail(_, Needs { send, receive }) => {
+            let has_sent_all = |(_, arrived)| status.final_sends.is_some_and(|all| arrived >= all);
+            let is_hopeless = (send.is_some() && status.has_stopped_receiving)
+                || receive.is_some_and(has_sent_all);
+            return if is_hopeless { Err(Fault::Closing(peer)) } else { Ok(()) };
         }
-        Operation::Send { .. } | Operation::Receive { .. } => Ok(()),
-        _ => {
-            for stamp in [status.asked, status.latest].into_iter().flatten().map(Stamp) {
-                let Some((number, call)) = Call::of(stamp) else { continue };
-                let closed_earlier =
-                    call.operation == Operation::Close && number < waiting.number();
-                if closed_earlier || (number == waiting.number() && stamp != waiting.stamp) {
-                    return Err(PeerFault::Stamp(peer, stamp).into());
-                }
-            }
-            Ok(())
+    };
+    for stamp in [status.asked, status.latest].into_iter().flatten().map(Stamp) {
+        let Some((number, call)) = Call::of(stamp) else { continue };
+        let closed_earlier = call.operation == Operation::Close && number < waiting.number();
+        if closed_earlier || (number == waiting.number() && stamp != mine) {
+            return Err(PeerFault::Stamp(peer, stamp).into());
         }
     }
+    Ok(())
+}
+
+pub(super) fn misfit(shared: &Shared, peer: usize, sent: &Envelope, expected: &Envelope) -> Error {
+    let (me, them) = (shared.job.roster.name(shared.job.rank), shared.job.roster.name(peer));
+    Error::new(ErrorKind::Mismatch, format!("{them} sent {sent}, but {me} expected {expected}"))
 }
 
 /// `peer` has been seen in a call with the stamp `theirs`.
-pub(super) fn mismatch(
-    shared: &Shared,
-    waiting: &Waiting<'_>,
-    peer: usize,
-    theirs: Stamp,
-) -> Error {
+pub(super) fn mismatch(shared: &Shared, waiting: &Waiting, peer: usize, theirs: Stamp) -> Error {
     let rank = shared.job.rank;
     let (me, them) = (shared.job.roster.name(rank), shared.job.roster.name(peer));
     let Some((number, call)) = Call::of(theirs) else {
         return Error::transport(format_args!("{them} sent a message that belongs to no call"));
     };
-    let message = if !waiting.call.operation.is_collective() {
-        format!("{them} sent {call}, but {me} expected {}", waiting.call)
+    let message = if let Waiting::Collective(route, mine) = waiting
+        && let Some(offsets) = &route.pair_offsets
+        && mine.0[..2] == theirs.0[..2]
+    {
+        let (part, content) = (shared.job.size() + peer, call.content);
+        let sent = content.amount(theirs.0[2] as usize);
+        let expected = content.amount(offsets[part + 1] - offsets[part]);
+        format!("in call {number}, an alltoall, {them} sent {sent}, but {me} expected {expected}")
     } else if call.operation == Operation::Close && number <= waiting.number() {
         return closed(shared, peer, rank, &waiting.describe());
-    } else if waiting.call.operation == Operation::Close && number == waiting.number() {
+    } else if waiting.is_close() && number == waiting.number() {
         return closed(shared, rank, peer, &describe(theirs));
     } else if let Some((_, mine)) = shared.recorder.recall(number).and_then(Call::of) {
         format!("ranks disagree on call {number}: {me} made {mine}, but {them} made {call}")
@@ -100,7 +114,7 @@ pub(super) fn mismatch(
     Error::new(ErrorKind::Mismatch, message)
 }
 
-pub(super) fn closed_during(shared: &Shared, waiting: &Waiting<'_>, peer: usize) -> Error {
+pub(super) fn closed_during(shared: &Shared, waiting: &Waiting, peer: usize) -> Error {
     closed(shared, peer, shared.job.rank, &waiting.describe())
 }
 
@@ -111,7 +125,7 @@ fn closed(shared: &Shared, closer: usize, needer: usize, call: &str) -> Error {
 }
 
 /// `peer` is gone, and nobody has said why.
-pub(super) fn lost(shared: &Shared, waiting: &Waiting<'_>, peer: usize, cause: &str) -> Error {
+pub(super) fn lost(shared: &Shared, waiting: &Waiting, peer: usize, cause: &str) -> Error {
     let (me, them) = (shared.job.roster.name(shared.job.rank), shared.job.roster.name(peer));
     let message = format!(
         "{them} has exited or cannot be reached, but {me} needs it for {}: {cause}",
@@ -122,21 +136,21 @@ pub(super) fn lost(shared: &Shared, waiting: &Waiting<'_>, peer: usize, cause: &
 
 pub(super) fn timed_out(
     shared: &Shared,
-    waiting: &Waiting<'_>,
-    tidings: &Tidings,
+    waiting: &Waiting,
+    peers: &Peers,
     limit: Duration,
 ) -> Error {
     let roster = &shared.job.roster;
-    let latest = |peer| tidings.status(peer).map(|status| status.latest.map(Stamp));
+    let latest = |peer| peers.status(peer).map(|status| status.latest.map(Stamp));
     let furthest_behind = waiting
-        .peers
+        .peers()
         .iter()
         .copied()
         .min_by_key(|&peer| latest(peer).map(|stamp| stamp.map(|stamp| stamp.0[0])));
     let (me, limit) = (roster.name(shared.job.rank), humantime::format_duration(limit));
     let message = format!("{me} waited {limit} (IBCOMM_TIMEOUT) in {}", waiting.describe());
     let Some(peer) = furthest_behind else { return Error::new(ErrorKind::Timeout, message) };
-    let state = match latest(peer) {
+    let state = match latest(peer).filter(|_| waiting.number() > 0) {
         None => String::new(),
         Some(None) => ", which has not begun any collective".to_owned(),
         Some(Some(stamp)) => format!(", whose latest collective is {}", describe(stamp)),

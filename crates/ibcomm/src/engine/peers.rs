@@ -3,27 +3,49 @@
 use std::collections::HashMap;
 
 use ibcomm_transport::Link;
+use ibcomm_transport::internal::LoopLink;
 
-use crate::control::{Channel, News, Shared, Status};
+use super::fault::Fault;
+use crate::control::{Channel, Control, News, Shared, Status};
 
-/// News from the control thread that has been collected and may still matter.
-#[derive(Default)]
-pub(super) struct Tidings {
-    arrivals: Vec<(usize, Channel, Box<dyn Link>)>,
+pub(super) type Slot = Option<Box<dyn Link>>;
+
+pub(super) struct Peers {
+    /// The open links, by channel and then by rank.
+    links: [Vec<Slot>; 2],
+    /// Why a link could not be opened.
     unreachable: HashMap<usize, String>,
     statuses: HashMap<usize, Status>,
 }
 
-impl Tidings {
+impl Peers {
+    pub(super) fn new(ranks: usize) -> Self {
+        let links = std::array::from_fn(|_| (0..ranks).map(|_| None).collect());
+        Self { links, unreachable: HashMap::new(), statuses: HashMap::new() }
+    }
+
+    #[inline]
+    pub(super) fn links(&mut self, channel: Channel) -> &mut [Slot] {
+        &mut self.links[channel as usize]
+    }
+
+    pub(super) fn link(&self, channel: Channel, peer: usize) -> Option<&dyn Link> {
+        self.links[channel as usize][peer].as_deref()
+    }
+
+    /// Takes in what the control thread has found out.
     pub(super) fn collect(&mut self, shared: &Shared) {
         for news in shared.take_news() {
             match news {
-                News::Link { peer, channel, link } => self.arrivals.push((peer, channel, link)),
+                News::Link { peer, channel, link } => {
+                    self.links(channel)[peer].get_or_insert(link);
+                }
                 News::Unreachable { peer, cause } => drop(self.unreachable.insert(peer, cause)),
                 News::Status { peer, status } => {
-                    // Answers may overtake each other, but a rank never stops closing.
+                    // Answers may overtake each other, but a rank never goes back on closing.
+                    let stage = |s: &Status| (s.final_sends.is_some(), s.has_stopped_receiving);
                     let known = self.statuses.entry(peer).or_default();
-                    if status.final_sends.is_some() || known.final_sends.is_none() {
+                    if stage(&status) >= stage(known) {
                         *known = status;
                     }
                 }
@@ -31,43 +53,44 @@ impl Tidings {
         }
     }
 
+    /// Whether the links to `peers` are open. Opening them takes only the peers' control threads.
+    #[cold]
+    pub(super) fn connect(
+        &mut self,
+        control: &Control,
+        channel: Channel,
+        peers: &[usize],
+    ) -> Result<bool, Fault> {
+        self.collect(&control.shared);
+        let mut are_open = true;
+        for &peer in peers {
+            let slot = &mut self.links[channel as usize][peer];
+            if peer == control.shared.job.rank {
+                slot.get_or_insert_with(|| Box::new(LoopLink::default()));
+            } else if slot.is_none() {
+                if let Some(cause) = self.unreachable.get(&peer) {
+                    return Err(Fault::Unreachable(peer, cause.clone()));
+                }
+                control.open_link(peer, channel);
+                are_open = false;
+            }
+        }
+        Ok(are_open)
+    }
+
     pub(super) fn status(&self, peer: usize) -> Option<&Status> {
         self.statuses.get(&peer)
     }
 
-    pub(super) fn why_unreachable(&self, peer: usize) -> Option<&str> {
-        self.unreachable.get(&peer).map(String::as_str)
-    }
-}
-
-/// The open links, by channel and then by rank.
-pub(super) struct Links([Vec<Option<Box<dyn Link>>>; 2]);
-
-impl Links {
-    pub(super) fn new(ranks: usize) -> Self {
-        Self(std::array::from_fn(|_| (0..ranks).map(|_| None).collect()))
-    }
-
-    #[inline]
-    pub(super) fn of(&mut self, channel: Channel) -> &mut [Option<Box<dyn Link>>] {
-        &mut self.0[channel as usize]
-    }
-
-    pub(super) fn adopt(&mut self, tidings: &mut Tidings) {
-        for (peer, channel, link) in tidings.arrivals.drain(..) {
-            self.of(channel)[peer].get_or_insert(link);
-        }
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &dyn Link> {
-        self.0.iter().flatten().filter_map(|link| link.as_deref())
+    pub(super) fn all_links(&self) -> impl Iterator<Item = &dyn Link> {
+        self.links.iter().flatten().filter_map(|link| link.as_deref())
     }
 
     pub(super) fn revoke_all(&mut self) {
-        self.0.iter_mut().flatten().flatten().for_each(|link| link.revoke());
+        self.links.iter_mut().flatten().flatten().for_each(|link| link.revoke());
     }
 
-    pub(super) fn take_all(&mut self) -> Vec<Box<dyn Link>> {
-        self.0.iter_mut().flatten().filter_map(Option::take).collect()
+    pub(super) fn into_links(self) -> Vec<Box<dyn Link>> {
+        self.links.into_iter().flatten().flatten().collect()
     }
 }

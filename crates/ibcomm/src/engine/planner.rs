@@ -1,213 +1,275 @@
 //! From a call to a cached schedule and its shape. All of it is a pure function of the call, the
-//! roster and the shared settings, apart from where this rank keeps things.
+//! layout and the shared settings, apart from where this rank keeps things.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use ibcomm_collectives::internal::{Aliasing, CostModel, Schedule, Shape};
-use ibcomm_collectives::{Algorithm, Place, Plan};
+use ibcomm_collectives::internal::{Aliasing, CostModel, Demand, Extent, Schedule, Shape, Widths};
+use ibcomm_collectives::{Algorithm, Collective, Layout, Place, Plan};
 use ibcomm_reduce::internal::Kernel;
 use ibcomm_reduce::{DataType, Op};
+use ibcomm_transport::Stamp;
 
-use crate::call::{Call, Operation};
-use crate::control::Channel;
-use crate::startup::Job;
+use crate::call::{Call, Content, Operation};
+use crate::geometry::{Arguments, Geometry};
+use crate::order::{Counts, ElementType, Operands};
 use crate::{Error, Result};
 
 const DEFAULT_CHUNK_BYTES: usize = 512 << 10;
-/// Enough for a step to overlap the next, and few enough for a block to stay in the cache.
-const CHUNKS_PER_BLOCK: usize = 8;
-/// Bounds a window's partial results, and so the scratch memory.
-const LARGEST_WINDOW_BYTES: usize = 16 << 20;
-/// The next window fills the links while the last one drains.
-const HOST_OPEN_WINDOWS: usize = 2;
-/// A point-to-point message up to this size is copied, so its sender need not wait.
-const BUFFERED_MESSAGE_BYTES: usize = 32 << 10;
+/// Bounds what a program that never repeats a call makes the caches hold, in words of counts.
+const MOST_CACHED_WORDS: usize = 1 << 18;
+const WORDS_PER_ROUTE: usize = 64;
+const MOST_SCHEDULES: usize = 256;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Pattern {
-    Allreduce(Algorithm),
-    Broadcast(Algorithm, usize),
-    Send(usize),
-    Receive(usize),
+/// The settings that shape plans. All ranks have the same.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct PlanOptions {
+    pub(crate) forced: Option<Algorithm>,
+    pub(crate) reproducible: bool,
+    pub(crate) chunk_size: Option<usize>,
 }
 
 pub(super) struct Cached {
     pub(super) schedule: Schedule,
-    /// Whether the links that it needs are open.
-    pub(super) is_linked: bool,
+    /// Whether the links that a collective needs for it are open.
+    pub(super) is_linked: AtomicBool,
 }
 
-/// A call that has been checked, with all that is needed to run it.
-#[derive(Clone, Copy)]
-pub(super) struct Route {
-    pub(super) call: Call,
-    pub(super) code: u64,
-    pub(super) channel: Channel,
+/// All that is needed to run a plan, but for memory and links.
+pub(super) struct Program {
+    pub(super) cached: Arc<Cached>,
     pub(super) shape: Shape,
     pub(super) reduction: Option<(DataType, Op, Kernel)>,
+    pub(super) widths: Widths,
+    /// The elements of the whole array at which the input and the output start.
+    pub(super) origins: [usize; 2],
     pub(super) may_lend: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    operation: Operation,
+    element: ElementType,
+    bytes: [usize; 2],
     in_place: bool,
-    schedule: usize,
+}
+
+/// A collective that has been checked.
+pub(super) struct Route {
+    key: Key,
+    /// Empty where they are even.
+    counts: [Vec<usize>; 2],
+    pub(super) call: Call,
+    /// The call's stamp, but for its number.
+    pub(super) stamp: Stamp,
+    pub(super) algorithm: Algorithm,
+    pub(super) program: Program,
+    /// For an uneven alltoall, the offsets of the parts to send and then of those to receive.
+    pub(super) pair_offsets: Option<Arc<[usize]>>,
 }
 
 impl Route {
-    /// The bytes of one element of the input, and of a partial result. Data that is only moved is
-    /// moved as bytes.
     #[inline]
-    pub(super) fn element_sizes(&self) -> (usize, usize) {
-        self.reduction
-            .map_or((1, 1), |(data_type, ..)| (data_type.size(), data_type.partial_size()))
+    fn is_for(&self, key: &Key, counts: Counts<'_>) -> bool {
+        let [first, second] = &self.counts;
+        self.key == *key
+            && match counts {
+                Counts::Even => first.is_empty(),
+                Counts::Uneven(counts) => !first.is_empty() && first == counts,
+                Counts::Pairs(sent, received) => {
+                    !first.is_empty() && first == sent && second == received
+                }
+            }
     }
 }
 
-pub(crate) struct Planner {
+pub(super) struct Planner {
     rank: usize,
+    layout: Arc<Layout>,
     model: CostModel,
-    forced: Option<Algorithm>,
-    reproducible: bool,
-    chunk_size: Option<usize>,
-    schedules: Vec<Cached>,
-    indices: HashMap<(Pattern, Aliasing), usize>,
-    /// Loops repeat a few calls, so these spare most calls the cost model.
-    recent: [Option<Route>; 4],
+    options: PlanOptions,
+    schedules: HashMap<(Collective, Algorithm, Aliasing), Arc<Cached>>,
+    /// A message's two ends. Their only peer is number zero.
+    messages: [Arc<Cached>; 2],
+    routes: HashMap<Key, Arc<Route>>,
+    cached_words: usize,
+    /// Loops repeat a few calls, so these spare most calls the hashing.
+    recent: [Option<Arc<Route>>; 4],
     oldest: usize,
 }
 
+fn cache(plan: &Plan, aliasing: Aliasing) -> Arc<Cached> {
+    Arc::new(Cached { schedule: Schedule::new(plan, aliasing), is_linked: AtomicBool::new(false) })
+}
+
 impl Planner {
-    pub(super) fn new(job: &Job) -> Self {
+    pub(super) fn new(
+        rank: usize,
+        layout: Arc<Layout>,
+        model: CostModel,
+        options: PlanOptions,
+    ) -> Self {
+        let messages = [Plan::send, Plan::receive].map(|step| {
+            let mut plan = Plan::new(1);
+            step(&mut plan, 0, 0..1, Place::Output);
+            cache(&plan, Aliasing { in_place: true, partials_in_output: false })
+        });
         Self {
-            rank: job.rank,
-            model: CostModel { ranks: job.size(), network: job.roster.network },
-            forced: job.settings.algorithm,
-            reproducible: job.settings.reproducible,
-            chunk_size: job.settings.chunk_size,
-            schedules: Vec::new(),
-            indices: HashMap::new(),
-            recent: [None; 4],
+            rank,
+            layout,
+            model,
+            options,
+            schedules: HashMap::new(),
+            messages,
+            routes: HashMap::new(),
+            cached_words: 0,
+            recent: Default::default(),
             oldest: 0,
         }
     }
 
-    pub(crate) fn allreduce_algorithm(&self, bytes: usize, data_type: DataType) -> Algorithm {
-        let allowed = |algorithm: Algorithm| {
-            !self.reproducible || algorithm.folds_in_rank_order(self.model.ranks)
-        };
-        let widens = data_type.partial_size() > data_type.size();
-        self.forced.unwrap_or_else(|| self.model.allreduce(bytes, widens, allowed))
-    }
-
-    /// The call's route and schedule, or why the call is refused.
-    #[inline]
-    pub(super) fn route(&mut self, call: Call, in_place: bool) -> Result<(&Route, &mut Cached)> {
-        let is_it = |route: &Option<Route>| {
-            route.as_ref().is_some_and(|r| r.call == call && r.in_place == in_place)
-        };
-        let index = match self.recent.iter().position(is_it) {
-            Some(index) => index,
-            None => {
-                let index = self.oldest;
-                self.recent[index] = Some(self.work_out(call, in_place)?);
-                self.oldest = (index + 1) % self.recent.len();
-                index
-            }
-        };
-        let route = self.recent[index].as_ref().expect("it was just found or stored");
-        Ok((route, &mut self.schedules[route.schedule]))
-    }
-
-    fn work_out(&mut self, call: Call, in_place: bool) -> Result<Route> {
-        let chunk_bytes = self.chunk_size.unwrap_or(DEFAULT_CHUNK_BYTES);
-        if let Some(data_type) =
-            call.data_type.filter(|data_type| !chunk_bytes.is_multiple_of(data_type.size()))
-        {
-            let message = format!(
-                "IBCOMM_CHUNKSIZE={chunk_bytes} is not a multiple of the size of {data_type}"
-            );
-            return Err(Error::invalid(message));
+    /// The program that sends or receives one message.
+    pub(super) fn message(&self, is_send: bool, bytes: usize, may_lend: bool) -> Program {
+        let (window, chunk) = (bytes.max(1), self.chunk_bytes());
+        Program {
+            cached: self.messages[usize::from(!is_send)].clone(),
+            shape: Shape { extent: Extent::Whole(bytes), window, chunk, open_windows: 1 },
+            reduction: None,
+            widths: Widths { element: 1, partial: 1 },
+            origins: [0; 2],
+            may_lend,
         }
-        let reduction = match (call.operation, call.data_type) {
-            (Operation::Allreduce(op), Some(data_type)) => {
-                Some((data_type, op, Kernel::new(data_type, op).map_err(Error::invalid)?))
-            }
-            _ => None,
-        };
-        let (size, partial_size) = reduction
-            .map_or((1, 1), |(data_type, ..)| (data_type.size(), data_type.partial_size()));
-        let pattern = self.pattern(call, chunk_bytes)?;
-        let schedule =
-            self.schedule(pattern, Aliasing { in_place, partials_in_output: size == partial_size });
-        let (blocks, chunk) = (self.schedules[schedule].schedule.blocks(), chunk_bytes / size);
-        let window = chunk
-            .saturating_mul(CHUNKS_PER_BLOCK * blocks)
-            .min(LARGEST_WINDOW_BYTES / partial_size);
-        let is_collective = call.operation.is_collective();
-        Ok(Route {
-            call,
-            code: call.code(),
-            channel: if is_collective { Channel::Collective } else { Channel::PointToPoint },
-            shape: Shape {
-                count: call.bytes / size,
-                window,
-                chunk,
-                open_windows: HOST_OPEN_WINDOWS,
-            },
-            reduction,
-            may_lend: is_collective || call.bytes > BUFFERED_MESSAGE_BYTES,
-            in_place,
-            schedule,
-        })
     }
 
-    fn pattern(&self, call: Call, chunk_bytes: usize) -> Result<Pattern> {
-        let size = self.model.ranks;
-        match call.operation {
-            Operation::Broadcast { root: rank }
-            | Operation::Send { to: rank }
-            | Operation::Receive { from: rank }
-                if rank >= size =>
-            {
-                Err(Error::invalid(format_args!("there is no rank {rank}: the job has {size}")))
+    /// The collective's route, or why it is refused.
+    #[inline]
+    pub(super) fn route(
+        &mut self,
+        operation: Operation,
+        counts: Counts<'_>,
+        operands: &Operands,
+    ) -> Result<Arc<Route>> {
+        let Operands { element, bytes, in_place, .. } = *operands;
+        let key = Key { operation, element, bytes, in_place };
+        match self.recent.iter().flatten().find(|route| route.is_for(&key, counts)) {
+            Some(route) => Ok(route.clone()),
+            None => self.look_up(key, counts, operands),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, key: Key, counts: Counts<'_>, operands: &Operands) -> Result<Arc<Route>> {
+        let route = match self.routes.get(&key).filter(|route| route.is_for(&key, counts)) {
+            Some(route) => route.clone(),
+            None => {
+                let route = Arc::new(self.work_out(key, counts, operands)?);
+                if self.cached_words > MOST_CACHED_WORDS || self.schedules.len() > MOST_SCHEDULES {
+                    self.cached_words = 0;
+                    self.routes.clear();
+                    self.schedules.retain(|_, cached| Arc::strong_count(cached) > 1);
+                }
+                self.cached_words += WORDS_PER_ROUTE + 4 * route.counts[0].len();
+                self.routes.insert(key, route.clone());
+                route
             }
-            Operation::Send { to: peer } | Operation::Receive { from: peer }
-                if peer == self.rank =>
-            {
+        };
+        self.recent[self.oldest] = Some(route.clone());
+        self.oldest = (self.oldest + 1) % self.recent.len();
+        Ok(route)
+    }
+
+    fn chunk_bytes(&self) -> usize {
+        self.options.chunk_size.unwrap_or(DEFAULT_CHUNK_BYTES)
+    }
+
+    /// Refuses elements that chunks would cut through.
+    #[inline]
+    pub(super) fn check_chunk(&self, content: Content) -> Result<()> {
+        match (self.options.chunk_size, content.0) {
+            (Some(chunk), Some(known)) if !chunk.is_multiple_of(known.size()) => {
                 Err(Error::invalid(format_args!(
-                    "rank {peer} cannot send to or receive from itself"
+                    "IBCOMM_CHUNKSIZE={chunk} is not a multiple of the size of {known}"
                 )))
             }
-            Operation::Send { to } => Ok(Pattern::Send(to)),
-            Operation::Receive { from } => Ok(Pattern::Receive(from)),
-            Operation::Broadcast { root } => {
-                let forced = self.forced.filter(|algorithm| algorithm.broadcast(0, 1, 0).is_some());
-                Ok(Pattern::Broadcast(
-                    forced.unwrap_or_else(|| self.model.broadcast(call.bytes, chunk_bytes)),
-                    root,
-                ))
-            }
-            // An empty allreduce is a barrier: nobody leaves it before all have come.
-            _ => Ok(Pattern::Allreduce(
-                self.allreduce_algorithm(call.bytes, call.data_type.unwrap_or(DataType::U8)),
-            )),
+            _ => Ok(()),
         }
     }
 
-    fn schedule(&mut self, pattern: Pattern, aliasing: Aliasing) -> usize {
-        *self.indices.entry((pattern, aliasing)).or_insert_with(|| {
-            let (rank, ranks) = (self.rank, self.model.ranks);
-            let mut plan = Plan::new(1);
-            match pattern {
-                Pattern::Allreduce(algorithm) => plan = algorithm.allreduce(rank, ranks),
-                Pattern::Broadcast(algorithm, root) => {
-                    plan = algorithm
-                        .broadcast(rank, ranks, root)
-                        .expect("it was chosen for having one")
-                }
-                Pattern::Send(to) => plan.send(to, 0..1, Place::Output),
-                Pattern::Receive(from) => plan.receive(from, 0..1, Place::Output),
-            }
-            self.schedules
-                .push(Cached { schedule: Schedule::new(&plan, aliasing), is_linked: false });
-            self.schedules.len() - 1
+    fn work_out(&mut self, key: Key, counts: Counts<'_>, operands: &Operands) -> Result<Route> {
+        let (Key { operation, in_place, .. }, content) = (key, key.element.content);
+        let (rank, ranks) = (self.rank, self.layout.ranks());
+        self.check_chunk(content)?;
+        let Geometry { collective, extent, origins, size, total_bytes } =
+            Arguments { operation, counts, operands, rank, ranks }.geometry()?;
+        let reduction = match operation.op().zip(content.0) {
+            Some((op, known)) => Some((known, op, Kernel::new(known, op).map_err(Error::invalid)?)),
+            None => None,
+        };
+        let widths = reduction.map_or(Widths { element: 1, partial: 1 }, |(known, ..)| Widths {
+            element: known.size(),
+            partial: known.partial_size(),
+        });
+        let demand = Demand {
+            collective,
+            bytes: total_bytes,
+            widens: widths.partial > widths.element,
+            is_even: counts == Counts::Even,
+            chunk_bytes: self.chunk_bytes(),
+        };
+        let algorithm = self.choose(demand, reduction.is_some())?;
+        let aliasing = Aliasing::of(collective, rank, in_place, demand.widens);
+        let cached = self.schedules.entry((collective, algorithm, aliasing)).or_insert_with(|| {
+            let plan = algorithm.plan(collective, rank, &self.layout);
+            cache(&plan.expect("it was chosen for serving the collective"), aliasing)
+        });
+        let pair_offsets = match (&extent, counts) {
+            (Extent::Uneven(offsets), Counts::Pairs(..)) => Some(offsets.clone()),
+            _ => None,
+        };
+        let shape = Shape::new(collective, &cached.schedule, extent, widths, demand.chunk_bytes);
+        let call = Call { operation, content, size };
+        Ok(Route {
+            key,
+            counts: match counts {
+                Counts::Even => Default::default(),
+                Counts::Uneven(counts) => [counts.into(), Vec::new()],
+                Counts::Pairs(sent, received) => [sent.into(), received.into()],
+            },
+            call,
+            stamp: call.stamp(0),
+            algorithm,
+            program: Program {
+                cached: cached.clone(),
+                shape,
+                reduction,
+                widths,
+                origins,
+                may_lend: true,
+            },
+            pair_offsets,
         })
     }
+
+    fn choose(&self, demand: Demand, reduces: bool) -> Result<Algorithm> {
+        let Demand { collective, is_even, .. } = demand;
+        let serves = |algorithm: &Algorithm| {
+            algorithm.serves(collective) && (is_even || algorithm.serves_uneven(collective))
+        };
+        let keeps_order = |algorithm: Algorithm| {
+            !(reduces && self.options.reproducible)
+                || algorithm.folds_in_rank_order(collective, &self.layout)
+        };
+        match self.options.forced.filter(serves) {
+            Some(forced) if keeps_order(forced) => Ok(forced),
+            Some(forced) => Err(out_of_order(forced)),
+            None => Ok(self.model.choose(demand, keeps_order)),
+        }
+    }
+}
+
+pub(crate) fn out_of_order(forced: Algorithm) -> Error {
+    Error::invalid(format_args!(
+        "IBCOMM_ALGORITHM={forced} does not reduce in rank order, as IBCOMM_REPRODUCIBLE=1 needs"
+    ))
 }

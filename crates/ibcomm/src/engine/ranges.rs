@@ -3,77 +3,96 @@
 
 use ibcomm_collectives::internal::{Action, Executor, Lane, Started, Work};
 
-pub(super) use self::tool::enter;
+pub(super) use self::tool::{Span, enter, span};
 use crate::call::Operation;
+use crate::order::Task;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "nvtx"), expect(dead_code, reason = "only a tool reads names"))]
 pub(super) enum Name {
-    Allreduce,
-    Broadcast,
-    Barrier,
-    Close,
+    Collective(Operation),
+    Other(Other),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Other {
     Send,
     Recv,
+    Sendrecv,
+    Wait,
     Connect,
     SetUpDevice,
     SendStep,
     ReceiveStep,
     ReduceStep,
+    CopyStep,
 }
 
-impl Name {
+impl From<Other> for Name {
+    fn from(other: Other) -> Self {
+        Self::Other(other)
+    }
+}
+
+impl From<&Task<'_>> for Name {
     #[inline]
-    pub(super) fn of(operation: Operation) -> Self {
-        match operation {
-            Operation::Allreduce(_) => Self::Allreduce,
-            Operation::Broadcast { .. } => Self::Broadcast,
-            Operation::Barrier => Self::Barrier,
-            Operation::Close | Operation::Refused => Self::Close,
-            Operation::Send { .. } => Self::Send,
-            Operation::Receive { .. } => Self::Recv,
+    fn from(task: &Task<'_>) -> Self {
+        match *task {
+            Task::Collective(operation, _) => Self::Collective(operation),
+            Task::Messages { from: None, .. } => Other::Send.into(),
+            Task::Messages { to: None, .. } => Other::Recv.into(),
+            Task::Messages { .. } => Other::Sendrecv.into(),
         }
     }
 }
 
 #[cfg(feature = "nvtx")]
 mod tool {
-    use std::ffi::CStr;
+    use std::ffi::CString;
     use std::sync::LazyLock;
 
     use nvtx::Domain;
     use nvtx::domain::{LocalRange, RegisteredString};
 
-    use super::Name;
+    use super::{Name, Operation};
 
-    pub(super) type Span = nvtx::domain::Range<'static>;
+    pub(in crate::engine) type Span = nvtx::domain::Range<'static>;
 
-    /// In the order of [`Name`].
-    const TEXTS: [&CStr; 11] = [
-        c"allreduce",
-        c"broadcast",
-        c"barrier",
-        c"close",
-        c"send",
-        c"recv",
-        c"connect",
-        c"set up device",
-        c"step: send",
-        c"step: receive",
-        c"step: reduce",
+    /// In the order of [`Other`](super::Other).
+    const OTHERS: [&str; 10] = [
+        "send",
+        "recv",
+        "sendrecv",
+        "wait",
+        "connect",
+        "set up device",
+        "step: send",
+        "step: receive",
+        "step: reduce",
+        "step: copy",
     ];
 
     static DOMAIN: LazyLock<Domain> = LazyLock::new(|| Domain::new(c"ibcomm"));
-    static NAMES: LazyLock<[RegisteredString<'static>; 11]> =
-        LazyLock::new(|| DOMAIN.register_strings(TEXTS));
+    static NAMES: LazyLock<Vec<RegisteredString<'static>>> = LazyLock::new(|| {
+        let texts = OTHERS.into_iter().chain(Operation::NAMES);
+        texts.map(|text| DOMAIN.register_string(CString::new(text).unwrap_or_default())).collect()
+    });
 
-    /// A range that nests with the thread's others.
-    pub(in crate::engine) fn enter(name: Name) -> LocalRange<'static> {
-        DOMAIN.local_range(NAMES[name as usize])
+    fn registered(name: Name) -> RegisteredString<'static> {
+        match name {
+            Name::Other(other) => NAMES[other as usize],
+            Name::Collective(operation) => NAMES[OTHERS.len() + operation.index()],
+        }
     }
 
-    /// A range that may overlap others.
-    pub(super) fn span(name: Name) -> Span {
-        DOMAIN.range(NAMES[name as usize])
+    /// A range that nests with the thread's others.
+    pub(in crate::engine) fn enter(name: impl Into<Name>) -> LocalRange<'static> {
+        DOMAIN.local_range(registered(name.into()))
+    }
+
+    /// A range that may overlap others, and end on another thread.
+    pub(in crate::engine) fn span(name: impl Into<Name>) -> Span {
+        DOMAIN.range(registered(name.into()))
     }
 }
 
@@ -82,19 +101,16 @@ mod tool {
     pub(in crate::engine) struct Span;
 
     #[inline]
-    pub(in crate::engine) fn enter(_: super::Name) -> Span {
+    pub(in crate::engine) fn span(_: impl Into<super::Name>) -> Span {
         Span
     }
 
-    #[inline]
-    pub(super) fn span(_: super::Name) -> Span {
-        Span
-    }
+    pub(in crate::engine) use span as enter;
 }
 
 /// For each kind of step, a range from when one is ready until one has taken on its last chunk.
 #[derive(Default)]
-pub(super) struct StepRanges([Option<tool::Span>; 3]);
+pub(super) struct StepRanges([Option<Span>; 4]);
 
 impl StepRanges {
     #[inline]
@@ -117,11 +133,12 @@ impl<E: Executor> Executor for Ranged<'_, E> {
             return self.executor.start(work);
         }
         let (range, name) = match work.action {
-            Action::Send { .. } => (&mut self.ranges.0[0], Name::SendStep),
-            Action::Receive { .. } => (&mut self.ranges.0[1], Name::ReceiveStep),
-            Action::Reduce { .. } => (&mut self.ranges.0[2], Name::ReduceStep),
+            Action::Send { .. } => (&mut self.ranges.0[0], Other::SendStep),
+            Action::Receive { .. } => (&mut self.ranges.0[1], Other::ReceiveStep),
+            Action::Reduce { .. } => (&mut self.ranges.0[2], Other::ReduceStep),
+            Action::Copy { .. } => (&mut self.ranges.0[3], Other::CopyStep),
         };
-        range.get_or_insert_with(|| tool::span(name));
+        range.get_or_insert_with(|| span(name));
         let started = self.executor.start(work)?;
         range.take_if(|_| started.is_some_and(|started| started.len == work.left));
         Ok(started)

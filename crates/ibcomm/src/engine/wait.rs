@@ -1,18 +1,25 @@
 //! Waiting: spin briefly, then yield, then sleep. Meanwhile, call the hooks and heed the control
 //! thread, and ask the peers what they are doing if it takes long.
 
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use ibcomm_bootstrap::WaitHook;
-use ibcomm_transport::Link;
-use ibcomm_transport::internal::Exchange;
+use ibcomm_transport::internal::PeerFault;
+use ibcomm_transport::{Link, LinkError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::core::Core;
 use super::diagnosis::{Waiting, judge};
-use super::drive::Fault;
-use super::peers::Tidings;
-use crate::control::{Control, Shared};
+use super::fault::{Fault, Topic};
+use super::mail::Needs;
+use super::track::Pass;
+use crate::Error;
+use crate::control::Channel;
+use crate::startup::Job;
+use crate::sync::try_lock;
 
 /// The clock is read once in this many idle passes. A pass that moves data counts for more.
 const PASSES_PER_LOOK: u32 = 64;
@@ -28,175 +35,251 @@ const FIRST_INQUIRY: Duration = Duration::from_millis(100);
 const LONGEST_INQUIRY_GAP: Duration = Duration::from_secs(1);
 const PEERS_PER_INQUIRY: usize = 8;
 
-/// What waits need that outlasts a call.
+/// The builder's hooks, which all communicators that are made from one share.
+#[derive(Clone)]
+pub(super) struct Hooks(Option<Arc<Mutex<Vec<WaitHook>>>>);
+
+impl Hooks {
+    pub(super) fn new(hooks: Vec<WaitHook>) -> Self {
+        Self((!hooks.is_empty()).then(|| Arc::new(Mutex::new(hooks))))
+    }
+
+    /// Calls them, unless another thread is doing so.
+    pub(super) fn call(&self) {
+        if let Some(mut hooks) = self.0.as_deref().and_then(try_lock) {
+            hooks.iter_mut().for_each(|hook| hook());
+        }
+    }
+}
+
+/// What a communicator remembers of its waits, whichever thread does them.
 pub(super) struct Patience {
-    pub(super) hooks: Vec<WaitHook>,
+    hooks: Hooks,
+    hooks_called: Instant,
     pub(super) timeout: Option<Duration>,
-    /// Whether a peer may need this very CPU, so that spinning would only delay it.
-    pub(super) is_crowded: bool,
     pub(super) is_dropping: bool,
-    pub(super) hooks_called: Instant,
-}
-
-impl Patience {
-    pub(super) fn call_hooks(&mut self, now: Instant) {
-        if !self.hooks.is_empty() && now - self.hooks_called >= HOOK_PERIOD {
-            self.hooks_called = now;
-            self.hooks.iter_mut().for_each(|hook| hook());
-        }
-    }
-
-    /// Sleeps until one of `fds` or the control thread has something, or for a short while.
-    pub(super) fn sleep<'a>(&self, shared: &'a Shared, mut fds: Vec<PollFd<'a>>, must_poll: bool) {
-        let limit = match self.hooks.is_empty() {
-            _ if must_poll => POLLING_SLEEP,
-            true => LONGEST_SLEEP,
-            false => HOOK_PERIOD,
-        };
-        fds.push(PollFd::new(&shared.alarm, PollFlags::IN));
-        // A signal only makes the sleep shorter.
-        let _ = poll(&mut fds, Some(&Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() }));
-        if fds.last().is_some_and(|alarm| !alarm.revents().is_empty()) {
-            shared.silence_alarm();
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
-    Spinning,
-    Yielding,
-    /// The links will wake this rank. It sleeps if one more pass finds nothing.
-    Armed,
-}
-
-/// A stretch of time without progress.
-struct Stall {
-    since: Instant,
-    next_inquiry: Duration,
-}
-
-/// The waits of one call.
-pub(super) struct Waiter<'a> {
-    control: &'a Control,
-    patience: &'a mut Patience,
-    tidings: &'a mut Tidings,
-    waiting: Waiting<'a>,
-    phase: Phase,
-    passes: u32,
-    stall: Option<Stall>,
+    /// Whether a peer may need this very CPU, so that spinning would only delay it.
+    is_crowded: bool,
+    /// When progress was first seen to have stopped, and how long after that to ask around next.
+    stall: Option<(Instant, Duration)>,
     inquiries: usize,
 }
 
-impl<'a> Waiter<'a> {
-    #[inline]
-    pub(super) fn new(
-        control: &'a Control,
-        patience: &'a mut Patience,
-        tidings: &'a mut Tidings,
-        waiting: Waiting<'a>,
-    ) -> Self {
-        let phase = if patience.is_crowded { Phase::Yielding } else { Phase::Spinning };
-        Self { control, patience, tidings, waiting, phase, passes: 0, stall: None, inquiries: 0 }
+impl Patience {
+    pub(super) fn new(job: &Job, hooks: Hooks) -> Self {
+        Self {
+            hooks,
+            hooks_called: Instant::now(),
+            timeout: job.settings.timeout,
+            is_dropping: false,
+            is_crowded: job.is_crowded,
+            stall: None,
+            inquiries: 0,
+        }
     }
 
     #[inline]
-    pub(super) fn moved(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        self.finished(exchange)?;
-        self.phase = if self.patience.is_crowded { Phase::Yielding } else { Phase::Spinning };
+    pub(super) fn note_progress(&mut self) {
         self.stall = None;
-        self.passes += WEIGHT_OF_PROGRESS;
-        if self.passes >= PASSES_PER_LOOK {
-            self.look_around()?;
-        }
-        Ok(())
+    }
+}
+
+/// How one thread paces its passes.
+pub(super) struct Backoff<'a> {
+    /// The progress thread's bell. That thread calls no hook, and sleeps instead of yielding: a
+    /// sleeper takes the CPU back from a computation at once, and a yielder only after its slice.
+    bell: Option<BorrowedFd<'a>>,
+    passes: u32,
+    is_yielding: bool,
+    stalled_since: Option<Instant>,
+}
+
+impl<'a> Backoff<'a> {
+    #[inline]
+    pub(super) fn new(bell: Option<BorrowedFd<'a>>) -> Self {
+        Self { bell, passes: 0, is_yielding: false, stalled_since: None }
     }
 
+    /// Call after each pass over `cores`, of which there is at least one, while there is work left.
     #[inline]
-    pub(super) fn finished(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        if self.phase == Phase::Armed { self.disarm(exchange) } else { Ok(()) }
-    }
-
-    #[inline]
-    pub(super) fn stalled(
-        &mut self,
-        exchange: &mut Exchange<'_>,
-        must_poll: bool,
-    ) -> Result<(), Fault> {
-        self.passes += 1;
-        if self.phase == Phase::Spinning && self.passes < PASSES_PER_LOOK {
+    pub(super) fn after(&mut self, pass: Pass, cores: &mut [&mut Core]) {
+        if pass >= Pass::Moved {
+            (self.is_yielding, self.stalled_since) = (false, None);
+            self.passes += WEIGHT_OF_PROGRESS;
+            if self.passes >= PASSES_PER_LOOK {
+                self.look_around(cores);
+            }
+        } else if self.passes < PASSES_PER_LOOK
+            && !self.is_yielding
+            && !cores[0].patience.is_crowded
+        {
+            self.passes += 1;
             hint::spin_loop();
-            return Ok(());
+        } else {
+            self.wait(pass, cores);
         }
-        self.wait(exchange, must_poll)
+    }
+
+    fn look_around(&mut self, cores: &mut [&mut Core]) -> Instant {
+        self.passes = 0;
+        let now = Instant::now();
+        for core in cores {
+            if let Err(error) = core.control.shared.check() {
+                core.give_up(error);
+            } else if self.bell.is_none() && now - core.patience.hooks_called >= HOOK_PERIOD {
+                core.patience.hooks_called = now;
+                core.guarded(|core| core.patience.hooks.call());
+            }
+        }
+        now
     }
 
     #[inline(never)]
-    fn wait(&mut self, exchange: &mut Exchange<'_>, must_poll: bool) -> Result<(), Fault> {
-        match self.phase {
-            Phase::Spinning => {}
-            Phase::Yielding => thread::yield_now(),
-            Phase::Armed => {
-                let mut fds = Vec::new();
-                let links =
-                    self.waiting.peers.iter().filter_map(|&peer| exchange.links[peer].as_deref());
-                links.for_each(|link| Link::interest(link, &mut fds));
-                self.patience.sleep(&self.control.shared, fds, must_poll);
-                self.disarm(exchange)?;
+    fn wait(&mut self, pass: Pass, cores: &mut [&mut Core]) {
+        let now = self.look_around(cores);
+        for core in &mut *cores {
+            if let Err((topic, fault)) = core.keep_watch(now, pass) {
+                core.fail(topic, fault);
             }
         }
-        let waited = self.keep_watch()?;
-        if waited >= YIELD_FOR {
-            self.phase = Phase::Armed;
-            self.waiting.peers.iter().try_for_each(|&peer| exchange.on(peer, |link| link.arm()))?;
-        } else if waited >= SPIN_FOR {
-            self.phase = Phase::Yielding;
+        let waited = now - *self.stalled_since.get_or_insert(now);
+        self.is_yielding = waited >= SPIN_FOR;
+        if waited >= if self.bell.is_some() { SPIN_FOR } else { YIELD_FOR } {
+            self.sleep(cores);
+        } else if self.is_yielding || cores[0].patience.is_crowded {
+            thread::yield_now();
+        }
+    }
+
+    /// Sleeps until a link, a control thread or the bell has something, or for a short while.
+    fn sleep(&mut self, cores: &mut [&mut Core]) {
+        let armed: Vec<_> = cores.iter().map(|core| core.links_in_use()).collect();
+        let mut pass = Pass::Stalled;
+        for (core, armed) in cores.iter_mut().zip(&armed) {
+            core.on_links(armed, |link| link.arm());
+            pass = pass.max(if core.is_idle() { Pass::Moved } else { core.advance() });
+        }
+        if pass < Pass::Moved {
+            let has_hooks = self.bell.is_none() && cores[0].patience.hooks.0.is_some();
+            let limit = if has_hooks { HOOK_PERIOD } else { LONGEST_SLEEP };
+            let limit = if pass == Pass::Polling { POLLING_SLEEP } else { limit };
+            let alarms =
+                cores.iter().map(|core| PollFd::new(&core.control.shared.alarm, PollFlags::IN));
+            let mut fds: Vec<_> = alarms.collect();
+            fds.extend(self.bell.map(|bell| PollFd::from_borrowed_fd(bell, PollFlags::IN)));
+            for (core, armed) in cores.iter().zip(&armed) {
+                let links =
+                    armed.iter().filter_map(|&(channel, peer)| core.peers.link(channel, peer));
+                links.for_each(|link| link.interest(&mut fds));
+            }
+            // A signal only makes the sleep shorter.
+            let _ =
+                poll(&mut fds, Some(&Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() }));
+            let alarmed = cores.iter().zip(&fds).filter(|(_, alarm)| !alarm.revents().is_empty());
+            alarmed.for_each(|(core, _)| core.control.shared.silence_alarm());
+        } else {
+            (self.is_yielding, self.stalled_since) = (false, None);
+        }
+        for (core, armed) in cores.iter_mut().zip(&armed) {
+            core.on_links(armed, |link| link.disarm());
+        }
+    }
+}
+
+impl Core {
+    /// Drives on the caller's thread until `is_enough`, which it must be when the core is idle.
+    #[inline]
+    pub(super) fn drive(&mut self, backoff: &mut Backoff<'_>, is_enough: impl Fn(&Self) -> bool) {
+        while !is_enough(self) {
+            let pass = self.advance();
+            if is_enough(self) {
+                break;
+            }
+            backoff.after(pass, &mut [self]);
+        }
+    }
+
+    fn links_in_use(&self) -> Vec<(Channel, usize)> {
+        let collective =
+            self.current.iter().flat_map(|it| it.route.program.cached.schedule.peers());
+        let mail = self.correspondents.iter().map(|&peer| (Channel::PointToPoint, peer));
+        collective.map(|&peer| (Channel::Collective, peer)).chain(mail).collect()
+    }
+
+    fn on_links(
+        &mut self,
+        links: &[(Channel, usize)],
+        action: impl Fn(&mut dyn Link) -> Result<(), LinkError>,
+    ) {
+        for &(channel, peer) in links {
+            let topic =
+                if channel == Channel::Collective { Topic::Collective } else { Topic::Mail(peer) };
+            if let Some(Err(why)) = self.peers.links(channel)[peer].as_mut().map(|link| action(&mut **link))
+                // A link that nothing needs any more shows its fault to the next call that does.
+                && self.links_in_use().contains(&(channel, peer))
+            {
+                self.fail(topic, PeerFault::Link(peer, why).into());
+            }
+        }
+    }
+
+    /// Fails if a wait is hopeless, or has reached its limit.
+    fn keep_watch(&mut self, now: Instant, pass: Pass) -> Result<(), (Topic, Fault)> {
+        let (since, next_inquiry) = self.patience.stall.get_or_insert((now, FIRST_INQUIRY));
+        let waited = now - *since;
+        if waited < YIELD_FOR {
+            return Ok(());
+        }
+        let should_inquire = waited >= *next_inquiry;
+        if should_inquire {
+            *next_inquiry = waited + waited.min(LONGEST_INQUIRY_GAP);
+        }
+        self.peers.collect(&self.control.shared);
+        self.note_closing();
+        let waits: Vec<_> = self.topics().filter_map(|t| Some((t, self.waiting(t)?))).collect();
+        let peers =
+            waits.iter().flat_map(|wait| wait.1.peers().iter().map(move |&peer| (wait, peer)));
+        let rank = self.control.shared.job.rank;
+        for ((topic, waiting), peer) in peers.clone() {
+            let verdict = match self.peers.status(peer) {
+                Some(status) => judge(waiting, peer, status),
+                None if peer == rank && pass == Pass::Stalled => self.judge_self(waiting),
+                None => Ok(()),
+            };
+            verdict.map_err(|fault| (*topic, fault))?;
+        }
+        let others = peers.filter(|&(_, peer)| peer != rank);
+        if should_inquire && let count @ 1.. = others.clone().count() {
+            let turn = others.cycle().skip(self.patience.inquiries % count);
+            for ((_, waiting), peer) in turn.take(count.min(PEERS_PER_INQUIRY)) {
+                self.control.inquire(peer, waiting.number());
+                self.patience.inquiries += 1;
+            }
+        }
+        match (self.patience.timeout, waits.first()) {
+            (Some(timeout), Some((topic, _))) if waited >= timeout => Err((*topic, Fault::Late)),
+            _ => Ok(()),
+        }
+    }
+
+    /// While a blocking call or a close has the communicator, nobody can post the other end.
+    fn judge_self(&self, waiting: &Waiting) -> Result<(), Fault> {
+        let is_unmatched =
+            !matches!(waiting, Waiting::Mail(_, Needs { send: None, receive: None }));
+        let is_closing = self.control.shared.is_closing() && !self.patience.is_dropping;
+        if is_unmatched && (self.notices.caller_parts > 0 || is_closing) {
+            let what = waiting.describe();
+            return Err(Error::invalid(format_args!("{what} waits for this rank itself")).into());
         }
         Ok(())
     }
 
-    #[cold]
-    fn disarm(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        self.phase = Phase::Yielding;
-        Ok(self
-            .waiting
-            .peers
-            .iter()
-            .try_for_each(|&peer| exchange.on(peer, |link| link.disarm()))?)
-    }
-
-    fn look_around(&mut self) -> Result<Instant, Fault> {
-        self.passes = 0;
-        self.control.shared.check()?;
-        let now = Instant::now();
-        self.patience.call_hooks(now);
-        Ok(now)
-    }
-
-    /// Ends the wait if it is hopeless, and otherwise says how long it has lasted.
-    fn keep_watch(&mut self) -> Result<Duration, Fault> {
-        let now = self.look_around()?;
-        let stall = self.stall.get_or_insert(Stall { since: now, next_inquiry: FIRST_INQUIRY });
-        let waited = now - stall.since;
-        if waited >= stall.next_inquiry {
-            stall.next_inquiry = waited + waited.min(LONGEST_INQUIRY_GAP);
-            let peers = self.waiting.peers;
-            for _ in 0..peers.len().min(PEERS_PER_INQUIRY) {
-                self.control.inquire(peers[self.inquiries % peers.len()], self.waiting.number());
-                self.inquiries += 1;
-            }
-        }
-        if waited >= YIELD_FOR {
-            self.tidings.collect(&self.control.shared);
-            for &peer in self.waiting.peers {
-                self.tidings
-                    .status(peer)
-                    .map_or(Ok(()), |status| judge(&self.waiting, peer, status))?;
-            }
-        }
-        match self.patience.timeout {
-            Some(timeout) if waited >= timeout => Err(Fault::Late),
-            _ => Ok(waited),
+    /// Lets peers know, once this rank is closing, that it will receive nothing more.
+    pub(super) fn note_closing(&self) {
+        let is_receiving =
+            |&peer: &usize| self.mailboxes[peer].as_ref().is_some_and(|m| m.is_receiving());
+        if self.control.shared.is_closing() && !self.correspondents.iter().any(is_receiving) {
+            self.control.shared.stop_receiving();
         }
     }
 }

@@ -83,6 +83,11 @@ impl Adapter {
         postcard::to_allocvec(&self.0.fabric()).unwrap_or_default()
     }
 
+    /// Ports of the same name on different hosts are taken to share a rail.
+    pub(super) fn name(&self) -> String {
+        self.0.name()
+    }
+
     /// A new queue pair, and its address.
     pub(crate) fn prepare(&self) -> Result<(PendingVerbs, Vec<u8>), LinkError> {
         let pending = self.0.prepare()?;
@@ -119,6 +124,10 @@ impl Adapter {
     }
 
     pub(super) fn fabric(&self) -> Vec<u8> {
+        match self.0 {}
+    }
+
+    pub(super) fn name(&self) -> String {
         match self.0 {}
     }
 

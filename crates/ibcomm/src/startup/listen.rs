@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ibcomm_bootstrap::internal::choose_address;
 use socket2::{SockAddr, Socket, Type};
 
+use super::Job;
 use super::roster::Identity;
 use crate::settings::Settings;
 use crate::{Error, Result};
@@ -59,9 +60,18 @@ impl Listeners {
         } else {
             None
         };
+        Self::with(tcp, peers().any(|peer| peer.host == me.host))
+    }
+
+    /// Listens where `job` does, on new ports.
+    pub(super) fn like(job: &Job) -> Result<Self> {
+        let tcp = job.roster.endpoints(job.rank).tcp.map(|address| listen_tcp(address.ip()));
+        Self::with(tcp.transpose()?, job.roster.local_ranks(job.rank).count() > 1)
+    }
+
+    fn with(tcp: Option<Socket>, has_local_peers: bool) -> Result<Self> {
         let unix_name = u128::from_ne_bytes(super::random()?);
-        let unix = peers()
-            .any(|peer| peer.host == me.host)
+        let unix = has_local_peers
             .then(|| SockAddr::unix(unix_address(unix_name)).and_then(listen))
             .transpose()
             .map_err(|why| {

@@ -5,11 +5,14 @@
 mod adapter;
 mod listen;
 mod roster;
+mod split;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ibcomm_bootstrap::internal::{HostId, host_name, interfaces};
 use ibcomm_bootstrap::{Bootstrap, Token, WaitHook};
+use ibcomm_collectives::Collective;
 use ibcomm_pool::Pool;
 use ibcomm_transport::LinkKind;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -21,6 +24,8 @@ pub(crate) use self::adapter::Adapter;
 pub(crate) use self::listen::{Listeners, unix_address};
 pub(crate) use self::roster::Roster;
 use self::roster::{Endpoints, Identity};
+pub(crate) use self::split::Card;
+use crate::engine::out_of_order;
 use crate::settings::{DEFAULT_TIMEOUT, Settings};
 use crate::{Error, ErrorKind, Result};
 
@@ -37,7 +42,9 @@ pub(crate) struct Job {
     /// The secret of this communicator alone.
     pub(crate) token: Token,
     pub(crate) pool: Pool,
-    pub(crate) adapter: Option<Adapter>,
+    pub(crate) adapter: Option<Arc<Adapter>>,
+    /// Whether this host has more ranks than they have CPUs, in the first communicator of the family.
+    pub(crate) is_crowded: bool,
 }
 
 impl Job {
@@ -115,7 +122,7 @@ pub(crate) fn join(
 
     let hellos = meeting.gather(settings.as_ref().map_err(Error::clone).and_then(introduce))?;
     let settings = settings?;
-    check_agreement(&hellos, &settings)?;
+    check_agreement(&hellos)?;
     let token =
         meeting.bootstrap.token().unwrap_or_else(|| Token::new("")).derive(&hellos[0].nonce);
     let identities: Vec<Identity> = hellos.into_iter().map(|hello| hello.identity).collect();
@@ -131,12 +138,19 @@ pub(crate) fn join(
             unix: listeners.unix_name,
             tcp: listeners.tcp_address,
             fabric: adapter.as_ref().map(Adapter::fabric),
+            rail: adapter.as_ref().map(Adapter::name),
         },
     ))?;
     let (pool, adapter, listeners) = resources?;
 
-    let roster = Roster::new(identities, endpoints)?;
-    let job = Job { rank, roster, settings, token, pool, adapter };
+    let roster = Roster::new(identities.into_iter().map(Arc::new).collect(), endpoints)?;
+    if let Some(forced) = settings.plans.forced.filter(|_| settings.plans.reproducible)
+        && !forced.folds_in_rank_order(Collective::Allreduce, &roster.layout().0)
+    {
+        return Err(out_of_order(forced));
+    }
+    let (is_crowded, adapter) = (roster.is_crowded(rank), adapter.map(Arc::new));
+    let job = Job { rank, roster, settings, token, pool, adapter, is_crowded };
     let over_tcp = |peer| job.link_to(peer) == Some(LinkKind::Tcp);
     if job.adapter.is_some()
         && let Some(peer) = (0..job.size()).find(|&peer| over_tcp(peer))
@@ -180,7 +194,7 @@ fn introduce(settings: &Settings) -> Result<Hello> {
     Ok(Hello { identity, shared_settings: settings.shared(), nonce: random()? })
 }
 
-fn check_agreement(hellos: &[Hello], settings: &Settings) -> Result<()> {
+fn check_agreement(hellos: &[Hello]) -> Result<()> {
     for (rank, hello) in hellos.iter().enumerate() {
         let mut pairs = hellos[0].shared_settings.iter().zip(&hello.shared_settings);
         if let Some((first, other)) = pairs.find(|(first, other)| first != other) {
@@ -189,14 +203,7 @@ fn check_agreement(hellos: &[Hello], settings: &Settings) -> Result<()> {
             return Err(Error::new(ErrorKind::Mismatch, message));
         }
     }
-    match settings.algorithm {
-        Some(forced) if settings.reproducible && !forced.folds_in_rank_order(hellos.len()) => {
-            Err(Error::invalid(format_args!(
-                "IBCOMM_ALGORITHM={forced} does not reduce in rank order, as IBCOMM_REPRODUCIBLE=1 needs"
-            )))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 fn make_pool(settings: &Settings, adapter: Option<&Adapter>) -> Result<Pool> {

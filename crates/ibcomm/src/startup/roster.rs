@@ -1,10 +1,12 @@
 //! Who is in the job, and which link each pair takes. Every rank has the same roster.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use ibcomm_bootstrap::internal::{HostId, Interface};
-use ibcomm_collectives::internal::Network;
+use ibcomm_collectives::Layout;
+use ibcomm_collectives::internal::{CostModel, Network};
 use ibcomm_transport::LinkKind;
 use serde::{Deserialize, Serialize};
 
@@ -31,39 +33,54 @@ impl Identity {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Endpoints {
     /// Names an abstract Unix socket.
     pub(crate) unix: u128,
     pub(crate) tcp: Option<SocketAddr>,
     /// Equal for verbs ports that can reach each other.
     pub(super) fabric: Option<Vec<u8>>,
+    /// The name of the verbs port.
+    pub(super) rail: Option<String>,
 }
 
 pub(crate) struct Roster {
-    identities: Vec<Identity>,
+    pub(super) identities: Vec<Arc<Identity>>,
     endpoints: Vec<Endpoints>,
-    /// The slowest link that any pair takes.
-    pub(crate) network: Network,
+    /// The slowest link that any pair takes: within a host, and between two.
+    networks: [Network; 2],
 }
 
 impl Roster {
-    pub(super) fn new(identities: Vec<Identity>, endpoints: Vec<Endpoints>) -> Result<Self> {
-        let mut roster = Self { identities, endpoints, network: Network::SharedMemory };
-        let samples = roster.samples();
+    pub(super) fn new(identities: Vec<Arc<Identity>>, endpoints: Vec<Endpoints>) -> Result<Self> {
+        let mut roster = Self { identities, endpoints, networks: [Network::SharedMemory; 2] };
+        let (samples, mut slowest) = (roster.samples(), LinkKind::Shm);
         for (index, &a) in samples.iter().enumerate() {
             for &b in &samples[..index] {
-                roster.network = match (
-                    roster.link(a, b).ok_or_else(|| roster.no_link(b, a))?,
-                    roster.network,
-                ) {
-                    (LinkKind::Shm, slowest) | (LinkKind::Verbs, slowest @ Network::Tcp) => slowest,
-                    (LinkKind::Verbs, _) => Network::Verbs,
-                    _ => Network::Tcp,
-                };
+                slowest = slowest.max(roster.link(a, b).ok_or_else(|| roster.no_link(b, a))?);
             }
         }
+        let all_share_memory = roster.identities.iter().all(|identity| identity.allows_shm);
+        let local = if all_share_memory { LinkKind::Shm } else { slowest };
+        roster.networks = [local, slowest].map(|link| match link {
+            LinkKind::Shm => Network::SharedMemory,
+            LinkKind::Verbs => Network::Verbs,
+            _ => Network::Tcp,
+        });
         Ok(roster)
+    }
+
+    /// Where the ranks are, and what their links cost.
+    pub(crate) fn layout(&self) -> (Arc<Layout>, CostModel) {
+        let names: BTreeSet<_> = self.endpoints.iter().map(|endpoints| &endpoints.rail).collect();
+        let (rails, mut hosts) = (Vec::from_iter(names), HashMap::new());
+        let places = self.identities.iter().zip(&self.endpoints).map(|(identity, endpoints)| {
+            let next = hosts.len();
+            let host = *hosts.entry(identity.host).or_insert(next);
+            (host, rails.partition_point(|&name| *name < endpoints.rail))
+        });
+        let layout = Arc::new(Layout::new(places));
+        (layout.clone(), CostModel::new(layout, self.networks[0], self.networks[1]))
     }
 
     /// A few ranks whose pairs include the worst of all pairs: for each set of abilities, its first

@@ -10,13 +10,20 @@ fn a_refused_call_leaves_the_communicator_usable() {
         let refused = |result, words: &[&str]| {
             assert_fails(result, ErrorKind::InvalidArgument, words);
         };
-        refused(comm.allreduce(&[1, 2], &mut [0], Op::Sum), &["2 elements", "has 1"]);
+        refused(comm.allreduce(&[1, 2], &mut [0], Op::Sum), &["has 1 elements", "must have 2"]);
         refused(comm.allreduce_in_place(&mut [1_i32], Op::Avg), &["avg", "i32"]);
         refused(comm.allreduce_in_place(&mut [1_f32], Op::Xor), &["xor", "f32"]);
         refused(comm.allreduce_in_place(&mut [1_f64], Op::Sum), &["IBCOMM_CHUNKSIZE=12", "f64"]);
         refused(comm.broadcast(&mut [1], 2), &["no rank 2"]);
         refused(comm.send(&[1], usize::MAX), &["no rank"]);
-        refused(comm.recv(&mut [1], comm.rank()), &["itself"]);
+        refused(comm.allgather(&[1, 2], &mut [0; 3]), &["output has 3", "must have 4", "2 ranks"]);
+        refused(comm.alltoall_in_place(&mut [0; 3]), &["3 elements", "2 ranks cannot share"]);
+        refused(comm.reduce_scatter(&[1; 3], &mut [0], Op::Sum), &["input has 3", "must have 2"]);
+        refused(comm.gather_uneven(&[1], &mut [0], &[1], 0), &["1 counts for 2 ranks"]);
+        refused(comm.allgather_uneven(&[1], &mut [0; 4], &[2, 2]), &["input has 1", "counts"]);
+        refused(comm.allgather_uneven(&[1], &mut [0], &[usize::MAX; 2]), &["add up"]);
+        refused(comm.alltoall_uneven(&[1; 2], &mut [0; 4], &[1; 2], &[2; 2]), &["itself 1"]);
+        refused(comm.sendrecv(&[1], &mut [0], 0, 7), &["no rank 7"]);
         assert!(comm.alloc::<u64>(usize::MAX).is_err());
 
         let mut total = [1];

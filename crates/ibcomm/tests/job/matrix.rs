@@ -11,7 +11,7 @@ pub fn allreduce<T: Element>(comm: &mut Communicator, memory: &impl Memory, op: 
     let expected = reduced(op, &inputs);
     for call in [Call::Allreduce(op), Call::AllreduceInPlace(op)] {
         let got = memory.call(comm, call, &inputs[comm.rank()]);
-        assert_same_bits(&got, &expected, (call, len, comm.allreduce_algorithm::<T>(len)));
+        assert_same_bits(&got, &expected, (call, len, comm.stats().last_algorithm));
     }
 }
 
@@ -62,7 +62,8 @@ pub fn messages(comm: &mut Communicator, memory: &impl Memory, longest: usize) {
 pub fn each_algorithm(options: impl Fn() -> Builder, mut body: impl FnMut(&mut Communicator)) {
     for &algorithm in Algorithm::ALL.iter() {
         let mut comm = options().algorithm(algorithm).build().unwrap();
-        assert_eq!(comm.allreduce_algorithm::<f32>(100), algorithm);
+        comm.barrier().unwrap();
+        assert_eq!(comm.stats().last_algorithm, Some(algorithm));
         body(&mut comm);
         comm.close().unwrap();
     }

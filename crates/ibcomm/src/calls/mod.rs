@@ -1,0 +1,11 @@
+//! The forms that a call takes.
+
+mod device;
+mod host;
+mod request;
+mod scope;
+mod table;
+
+pub use self::device::OnDevice;
+pub use self::request::{OwnedBuffer, Request, RequestError};
+pub use self::scope::{Scope, ScopeOnDevice};
