@@ -51,6 +51,29 @@ fn ranks_that_disagree_on_a_root_or_a_collective() {
 }
 
 #[test]
+fn ranks_that_disagree_on_uneven_counts() {
+    fn gather(comm: &mut Communicator, first: usize) -> Result<()> {
+        let mut counts = vec![2; comm.size()];
+        (counts[0], counts[1]) = (first, 4 - first);
+        comm.allgather_uneven_in_place(&mut vec![0; 2 * comm.size()], &counts)
+    }
+    check_mismatch(
+        |comm| gather(comm, 2),
+        |comm| gather(comm, 3),
+        ["allgather(uneven", "fingerprint"],
+    );
+
+    Job::of(2).set("IBCOMM_CHUNKSIZE", 8).run_bare(|rank| {
+        let mut comm = Communicator::from_env().unwrap();
+        let expected = [[2, 2], [4, 2]][rank];
+        let outcome =
+            comm.alltoall_uneven(&[1; 4], &mut vec![0; 2 + expected[0]], &[2, 2], &expected);
+        let words = ["rank 0", "sent 2 i32", "expected 4 i32"];
+        assert_fails(outcome.and(comm.barrier()), ErrorKind::Mismatch, &words);
+    });
+}
+
+#[test]
 fn a_refused_call_uses_up_its_number() {
     Job::of(2).run_bare(|rank| {
         let mut comm = Communicator::from_env().unwrap();
@@ -67,7 +90,7 @@ pub fn check_death<M: Memory>(job: Job, victim: usize, len: usize, memory: impl 
         let (mut comm, memory) = (Communicator::from_env().unwrap(), memory());
         let (ones, size) = (vec![1_u32; len], comm.size() as u32);
         let mut call = || {
-            let total = memory.try_call(&mut comm, Call::Allreduce(Op::Sum), &ones)?;
+            let total = memory.apart(&mut comm, Call::Allreduce(Op::Sum), &ones)?;
             assert!(total == vec![size; len]);
             Ok(())
         };

@@ -4,13 +4,14 @@ use ibcomm::{Algorithm, Builder, Communicator, Element, Op, bf16};
 
 use crate::data::{assert_same_bits, for_each_type, order_free, reduced, wild};
 use crate::memory::{Call, Memory};
+use crate::model::{Case, Dice, KINDS, Kind};
 
 /// Checks one allreduce, in place and not.
 pub fn allreduce<T: Element>(comm: &mut Communicator, memory: &impl Memory, op: Op, len: usize) {
     let inputs = order_free::<T>(op, comm.size(), len);
     let expected = reduced(op, &inputs);
-    for call in [Call::Allreduce(op), Call::AllreduceInPlace(op)] {
-        let got = memory.call(comm, call, &inputs[comm.rank()]);
+    let (call, input) = (Call::Allreduce(op), &inputs[comm.rank()]);
+    for got in [memory.apart(comm, call, input).unwrap(), memory.in_place(comm, call, input)] {
         assert_same_bits(&got, &expected, (call, len, comm.stats().last_algorithm));
     }
 }
@@ -36,10 +37,15 @@ pub fn awkward_lengths(comm: &mut Communicator, memory: &impl Memory, longest: u
     allreduce::<bf16>(comm, memory, Op::Sum, longest / 4 + 1);
 }
 
-pub fn broadcasts(comm: &mut Communicator, memory: &impl Memory, longest: usize) {
-    for (root, len) in (0..comm.size()).cycle().zip([longest + 3, 0, 1, 33, 4099, 5, longest / 3]) {
-        let got = memory.call(comm, Call::Broadcast(root), &wild::<u8>(comm.rank(), len));
-        assert_same_bits(&got, &wild(root, len), (root, len));
+/// Every kind of call, even and not, with up to `longest` bytes in all.
+pub fn other_calls(comm: &mut Communicator, memory: &impl Memory, longest: usize) {
+    let (mut dice, long) = (Dice(longest as u64), longest / 2 / comm.size() + 1);
+    for kind in KINDS.into_iter().filter(|&kind| kind != Kind::Allreduce) {
+        for (len, is_even) in [(0, true), (3, true), (40, false)] {
+            Case::<i32>::new(comm, kind, len, is_even, &mut dice).run(comm, memory, len == 3);
+        }
+        let is_even = dice.below(2) == 0;
+        Case::<bf16>::new(comm, kind, long, is_even, &mut dice).run(comm, memory, false);
     }
 }
 
@@ -49,9 +55,9 @@ pub fn messages(comm: &mut Communicator, memory: &impl Memory, longest: usize) {
     for len in [0, 1, 17, 8 << 10, longest / 2 + 1] {
         for (from, to) in (0..ranks).map(|from| (from, (from + 1) % ranks)) {
             if rank == from && rank != to {
-                memory.call(comm, Call::Send(to), &wild::<u16>(from, len));
+                memory.apart(comm, Call::Send(to, 0), &wild::<u16>(from, len)).unwrap();
             } else if rank == to && rank != from {
-                let got = memory.call(comm, Call::Recv(from), &vec![0_u16; len]);
+                let got = memory.in_place(comm, Call::Recv(from, 0), &vec![0_u16; len]);
                 assert_same_bits(&got, &wild(from, len), (from, len));
             }
         }
@@ -73,7 +79,7 @@ pub fn each_algorithm(options: impl Fn() -> Builder, mut body: impl FnMut(&mut C
 pub fn every_call(memory: &impl Memory, longest: usize, check: impl Fn(&Communicator)) {
     each_algorithm(Communicator::builder, |comm| {
         awkward_lengths(comm, memory, longest);
-        broadcasts(comm, memory, longest);
+        other_calls(comm, memory, longest);
         messages(comm, memory, longest);
         comm.barrier().unwrap();
         check(comm);

@@ -2,6 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ibcomm::{Communicator, Op, bf16};
 
@@ -12,6 +13,8 @@ thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
+
 struct Counting;
 
 #[global_allocator]
@@ -21,18 +24,24 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         // SAFETY: the caller's contract is the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
         // SAFETY: as above.
         unsafe { System.dealloc(start, layout) }
     }
 }
 
+pub fn live_bytes() -> usize {
+    LIVE_BYTES.load(Relaxed)
+}
+
 /// The fewest allocations of several runs: one that has to sleep for a peer may allocate.
-pub fn fewest_allocations(mut run: impl FnMut()) -> usize {
+fn fewest_allocations(mut run: impl FnMut()) -> usize {
     let count = |_| {
         let before = ALLOCATIONS.get();
         run();
@@ -51,6 +60,31 @@ fn a_warm_call_allocates_nothing() {
                 assert_eq!(fewest_allocations(call), 0, "{len}");
             }
         });
+    });
+}
+
+#[test]
+fn warm_messages_and_uneven_calls_allocate_nothing() {
+    Job::of(2).run(|comm| {
+        let (rank, mut all) = (comm.rank(), vec![0_u8; 100_000]);
+        let (mine, counts) = (vec![1; 40_000 + 20_000 * rank], [40_000, 60_000]);
+        let calls = || {
+            for len in [1, 10, 100, 1000, 40_000] {
+                comm.sendrecv(&mine[..len], &mut all[..len], 1 - rank, 1 - rank).unwrap();
+                comm.broadcast(&mut all[..len], 1).unwrap();
+            }
+            comm.allgather_uneven(&mine, &mut all, &counts).unwrap();
+        };
+        assert_eq!(fewest_allocations(calls), 0);
+    });
+}
+
+#[test]
+fn a_rank_opens_only_the_links_that_it_uses() {
+    Job::of(8).set("IBCOMM_ALGORITHM", "ring").run(|comm| {
+        assert_eq!(comm.stats().links, 0);
+        comm.allreduce_in_place(&mut [1; 100], Op::Sum).unwrap();
+        assert_eq!(comm.stats().links, 2);
     });
 }
 

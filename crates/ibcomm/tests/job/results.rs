@@ -79,10 +79,14 @@ fn calls_longer_than_the_open_windows() {
 fn every_rank_and_every_rerun_gets_the_same_bits() {
     fn check<T: Element>(comm: &mut Communicator, op: Op, len: usize) {
         let input = wild::<T>(comm.rank(), len);
-        let first = Host::Slices.call(comm, Call::Allreduce(op), &input);
-        let again = Host::Either.call(comm, Call::AllreduceInPlace(op), &input);
+        let first = Host::Slices.apart(comm, Call::Allreduce(op), &input).unwrap();
+        let again = Host::Either.in_place(comm, Call::Allreduce(op), &input);
         assert_same_bits(&again, &first, (op, len));
-        assert_same_bits(&Host::Slices.call(comm, Call::Broadcast(0), &first), &first, (op, len));
+        assert_same_bits(
+            &Host::Slices.in_place(comm, Call::Broadcast(0), &first),
+            &first,
+            (op, len),
+        );
     }
     Job::of(6).run_bare(|_| {
         each_algorithm(Communicator::builder, |comm| {
@@ -98,8 +102,20 @@ fn every_rank_and_every_rerun_gets_the_same_bits() {
 fn reproducible_mode_folds_in_rank_order() {
     fn check<T: Element>(comm: &mut Communicator, len: usize) {
         let inputs: Vec<_> = (0..comm.size()).map(|rank| wild::<T>(rank, len)).collect();
-        let got = Host::Either.call(comm, Call::Allreduce(Op::Sum), &inputs[comm.rank()]);
-        assert_same_bits(&got, &reduced(Op::Sum, &inputs), len);
+        let got = Host::Either.apart(comm, Call::Allreduce(Op::Sum), &inputs[comm.rank()]).unwrap();
+        let (expected, input) = (reduced(Op::Sum, &inputs), &inputs[comm.rank()]);
+        assert_same_bits(&got, &expected, len);
+
+        let got = Host::Either.in_place(comm, Call::Reduce(Op::Sum, 1), input);
+        assert_same_bits(&got, if comm.rank() == 1 { &expected } else { input }, ("reduce", len));
+        let part = len / comm.size();
+        let own = part * comm.rank()..part * (comm.rank() + 1);
+        let got = Host::Either.in_place(
+            comm,
+            Call::ReduceScatter(Op::Sum, None),
+            &input[..part * comm.size()],
+        );
+        assert_same_bits(&got[own.clone()], &expected[own], ("reduce_scatter", len));
     }
     for (ranks, link) in [(2, "shm"), (4, "tcp"), (5, "shm")] {
         Job::of(ranks).set("IBCOMM_REPRODUCIBLE", 1).set("IBCOMM_TRANSPORT", link).run(|comm| {

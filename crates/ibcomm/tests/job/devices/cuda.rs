@@ -92,7 +92,16 @@ fn a_call_on_cust_buffers_follows_the_work_on_its_stream() {
                 // SAFETY: the call below returns only after these copies.
                 unsafe { data.async_copy_from(source, &stream) }.unwrap();
             }
-            comm.on(&stream).allreduce_in_place(&mut data, Op::Sum).unwrap();
+            if round % 2 == 0 {
+                comm.on(&stream).allreduce_in_place(&mut data, Op::Sum).unwrap();
+            } else {
+                data = comm
+                    .on(&stream)
+                    .start_allreduce_in_place(data, Op::Sum)
+                    .unwrap()
+                    .wait()
+                    .unwrap();
+            }
             let mut totals = vec![0; len];
             data.copy_to(&mut totals).unwrap();
             assert!(totals == vec![2 * round; len]);
@@ -133,11 +142,8 @@ fn a_driver_error_at_any_point_fails_every_rank_cleanly() {
         let job = Job::of(2).set(WORK_MEMORY, "2M").set_on(1, "IBCOMM_STAND_IN_FAIL", failure);
         job.run_bare(|rank| {
             let mut comm = Communicator::from_env().unwrap();
-            let outcome = Session::of(0).try_call(
-                &mut comm,
-                Call::Allreduce(Op::Sum),
-                &[1; 1 << 18].to_vec(),
-            );
+            let outcome =
+                Session::of(0).apart(&mut comm, Call::Allreduce(Op::Sum), &[1; 1 << 18].to_vec());
             let kind = if rank == 1 { ErrorKind::Device } else { ErrorKind::PeerFailed };
             assert_fails(outcome, kind, &[&failure[..failure.len() - 2]]);
         });

@@ -11,6 +11,8 @@ use crate::data::{assert_same_bits, reduced, wild};
 use crate::harness::{Job, assert_fails};
 use crate::matrix::{self, each_algorithm, every_call};
 use crate::memory::{Call, Host, Memory};
+use crate::model::Dice;
+use crate::programs::program;
 
 const WORK_MEMORY: &str = "IBCOMM_WORK_GPU_MEMORY_SIZE";
 
@@ -42,16 +44,21 @@ macro_rules! test_device {
             fn make<T: ibcomm::Element>(
                 &self,
                 comm: &mut ibcomm::Communicator,
-                call: crate::memory::Call,
+                order: &crate::memory::Order<'_>,
                 [input, output]: [&mut [T]; 2],
-                range: std::ops::Range<usize>,
             ) -> ibcomm::Result<()> {
+                use crate::memory::dispatch;
                 let (mut from, mut to) = (self.alloc(input.len())?, self.alloc(output.len())?);
                 self.upload(&mut from, input)?;
                 self.upload(&mut to, output)?;
-                let source = View::new(&from)?.slice(range.clone())?;
-                let mut target = ViewMut::new(&mut to)?.slice(range)?;
-                crate::memory::dispatch!(comm.on(self.stream()), call, &source, &mut target)?;
+                let source = &View::new(&from)?.slice(order.ranges[0].clone())?;
+                let target = &mut ViewMut::new(&mut to)?.slice(order.ranges[1].clone())?;
+                match order.is_scoped {
+                    true => comm.scope(|scope| {
+                        dispatch!(started scope.on(self.stream()), order, source, target).map(drop)
+                    }),
+                    false => dispatch!(blocking comm.on(self.stream()), order, source, target),
+                }?;
                 self.download(&from, input)?;
                 Ok(self.download(&to, output)?)
             }
@@ -75,6 +82,32 @@ macro_rules! test_device {
             });
         }
 
+        #[test]
+        fn messages_and_collectives_are_outstanding_together() {
+            use super::Device;
+            if !Session::exists() {
+                return;
+            }
+            crate::harness::Job::of(2).set(super::WORK_MEMORY, "4M").run(|comm| {
+                let (session, peer) = (Session::of(comm.rank()), 1 - comm.rank());
+                let filled = |value: u32, len| {
+                    let mut memory = session.alloc(len).unwrap();
+                    session.upload(&mut memory, &vec![value; len]).map(|()| memory).unwrap()
+                };
+                let (mut on, lens) = (comm.on(session.stream()), [10, 300_000, 20, 5000]);
+                let sends = [0, 1, 2, 3].map(|tag| on.start_send_tagged(filled(tag, lens[tag as usize]), peer, tag));
+                let sum = on.start_allreduce_in_place(filled(21, 200_000), ibcomm::Op::Sum);
+                let receives = [3, 2, 1, 0].map(|tag| (tag, on.start_recv_tagged(filled(9, lens[tag as usize]), peer, tag)));
+                for (value, request) in receives.into_iter().chain([(42, sum)]) {
+                    let memory = request.unwrap().wait().unwrap();
+                    let mut values = vec![0; memory.len()];
+                    session.download(&memory, &mut values).unwrap();
+                    assert!(values.iter().all(|&got| got == value));
+                }
+                assert!(sends.into_iter().all(|send| send.unwrap().wait().is_ok()));
+            });
+        }
+
         super::test_device!(
             every_type_and_op,
             every_call_over_shared_memory,
@@ -83,6 +116,7 @@ macro_rules! test_device {
             every_call_over_verbs,
             calls_far_longer_than_the_work_memory,
             host_and_device_ranks_meet,
+            random_programs,
             more_sources_than_one_kernel_takes,
             a_rank_that_is_killed_is_named,
             work_memory_that_cannot_be_had_is_an_error,
@@ -142,10 +176,10 @@ fn host_and_device_ranks_meet<D: Device>() {
         each_algorithm(Communicator::builder, |comm| {
             for (turn, len) in [5, 70_001, 3000, 70_001, 0, 1].into_iter().enumerate() {
                 let (input, call) = (wild::<bf16>(rank, len), Call::Allreduce(Op::Sum));
-                let on_hosts = Host::Either.call(comm, call, &input);
+                let on_hosts = Host::Either.apart(comm, call, &input).unwrap();
                 let mixed = match (rank + turn) % 3 {
-                    0 => Host::Either.call(comm, call, &input),
-                    _ => device.call(comm, call, &input),
+                    0 => Host::Either.apart(comm, call, &input).unwrap(),
+                    _ => device.apart(comm, call, &input).unwrap(),
                 };
                 assert_same_bits(&mixed, &on_hosts, (turn, len));
             }
@@ -157,11 +191,20 @@ fn more_sources_than_one_kernel_takes<D: Device>() {
     Job::of(10).set("IBCOMM_REPRODUCIBLE", 1).set(WORK_MEMORY, "8M").run(|comm| {
         let device = D::of(comm.rank());
         let inputs: Vec<_> = (0..10).map(|rank| wild::<bf16>(rank, 20_011)).collect();
-        for call in [Call::Allreduce(Op::Avg), Call::AllreduceInPlace(Op::Avg)] {
-            let got = device.call(comm, call, &inputs[comm.rank()]);
+        let (call, input) = (Call::Allreduce(Op::Avg), &inputs[comm.rank()]);
+        for got in [device.apart(comm, call, input).unwrap(), device.in_place(comm, call, input)] {
             assert_same_bits(&got, &reduced(Op::Avg, &inputs), call);
         }
     });
+}
+
+fn random_programs<D: Device>() {
+    for (seed, ranks) in [(1, 2), (2, 5)] {
+        Job::of(ranks).set(WORK_MEMORY, "16M").run(|comm| match comm.rank() {
+            3 => program(comm, &Host::Buffers, Dice(seed), 60, 200_000),
+            rank => program(comm, &D::of(rank), Dice(seed), 60, 200_000),
+        });
+    }
 }
 
 fn a_rank_that_is_killed_is_named<D: Device>() {
@@ -171,7 +214,7 @@ fn a_rank_that_is_killed_is_named<D: Device>() {
 fn work_memory_that_cannot_be_had_is_an_error<D: Device>() {
     Job::of(2).set_on(1, WORK_MEMORY, "64T").run_bare(|rank| {
         let mut comm = Communicator::from_env().unwrap();
-        let outcome = D::of(rank).try_call(&mut comm, Call::Allreduce(Op::Sum), &[1_f32]);
+        let outcome = D::of(rank).apart(&mut comm, Call::Allreduce(Op::Sum), &[1_f32]);
         match rank {
             1 => assert_fails(outcome, ErrorKind::Device, &["memory", WORK_MEMORY]),
             _ => assert_fails(outcome, ErrorKind::PeerFailed, &["rank 1", WORK_MEMORY]),
