@@ -8,11 +8,14 @@ use anyhow::{Context, Result, anyhow, bail};
 use exmex::{BinOp, Express, FlatEx, MakeOperators, MatchLiteral, Operator};
 
 const VARIABLES: [&str; 5] = ["p", "np", "i", "n", "nb"];
+const WRONG_ARGUMENTS: &str = "min, max and xor take two arguments, and nothing else takes a comma";
+/// exmex's own calls with two arguments don't nest, so a comma becomes this operator.
+const COMMA: &str = ";";
 
 /// How tightly operators bind, the loosest first. The order is C's.
 enum Binding {
+    Comma,
     Or,
-    Xor,
     And,
     Shift,
     Sum,
@@ -34,6 +37,8 @@ pub trait Number: Copy + Debug + Default + 'static {
 pub enum Values<N> {
     Same(N),
     Each(Vec<N>),
+    /// The arguments of a function of two.
+    Pair(Box<(Self, Self)>),
     /// For the reason given.
     Undefined(&'static str),
 }
@@ -46,6 +51,7 @@ impl<N: Number> Values<N> {
     fn zip(self, right: Self, apply: impl Fn(N, N) -> N) -> Self {
         Self::Each(match (self, right) {
             (Self::Undefined(why), _) | (_, Self::Undefined(why)) => return Self::Undefined(why),
+            (Self::Pair(_), _) | (_, Self::Pair(_)) => return Self::Undefined(WRONG_ARGUMENTS),
             (Self::Same(a), Self::Same(b)) => return Self::Same(apply(a, b)),
             (Self::Same(a), Self::Each(b)) => b.into_iter().map(|b| apply(a, b)).collect(),
             (Self::Each(a), Self::Same(b)) => a.into_iter().map(|a| apply(a, b)).collect(),
@@ -53,6 +59,11 @@ impl<N: Number> Values<N> {
                 a.into_iter().zip(b).map(|(a, b)| apply(a, b)).collect()
             }
         })
+    }
+
+    fn combine(self, apply: impl Fn(N, N) -> N) -> Self {
+        let Self::Pair(pair) = self else { return Self::Undefined(WRONG_ARGUMENTS) };
+        pair.0.zip(pair.1, apply)
     }
 
     fn require(self, holds: impl Fn(N) -> bool, otherwise: &'static str) -> Self {
@@ -121,9 +132,9 @@ impl Number for i128 {
             binary(">>", Shift, |a, b| a.zip(exponent(b), |a: Self, b| a.unbounded_shr(b as u32))),
             binary("&", And, |a, b| a.zip(b, |a, b| a & b)),
             binary("|", Or, |a, b| a.zip(b, |a, b| a | b)),
-            binary("xor", Xor, |a, b| a.zip(b, |a, b| a ^ b)),
-            binary("min", Or, |a, b| a.zip(b, Self::min)),
-            binary("max", Or, |a, b| a.zip(b, Self::max)),
+            Operator::make_unary("xor", |pair| pair.combine(|a, b| a ^ b)),
+            Operator::make_unary("min", |pair| pair.combine(Self::min)),
+            Operator::make_unary("max", |pair| pair.combine(Self::max)),
             Operator::make_unary("~", |a| a.map(|a| !a)),
             Operator::make_unary("abs", |a| a.map(Self::wrapping_abs)),
         ]
@@ -149,8 +160,8 @@ impl Number for f64 {
             binary("/", Product, |a, b| a.zip(b, |a, b| a / b)),
             binary("%", Product, |a, b| a.zip(b, |a, b| a % b)),
             binary("^", Power, |a, b| a.zip(b, Self::powf)),
-            binary("min", Or, |a, b| a.zip(b, Self::min)),
-            binary("max", Or, |a, b| a.zip(b, Self::max)),
+            Operator::make_unary("min", |pair| pair.combine(Self::min)),
+            Operator::make_unary("max", |pair| pair.combine(Self::max)),
             Operator::make_unary("abs", |a| a.map(Self::abs)),
             Operator::make_unary("sqrt", |a| a.map(Self::sqrt)),
             Operator::make_constant("inf", Values::Same(Self::INFINITY)),
@@ -164,7 +175,9 @@ struct Operators;
 
 impl<N: Number> MakeOperators<Values<N>> for Operators {
     fn make<'a>() -> Vec<Operator<'a, Values<N>>> {
-        N::operators()
+        let mut operators = N::operators();
+        operators.push(binary(COMMA, Binding::Comma, |a, b| Values::Pair(Box::new((a, b)))));
+        operators
     }
 }
 
@@ -188,7 +201,8 @@ pub struct Expression<N: Number> {
 impl<N: Number> Expression<N> {
     pub fn parse(argument: &str, text: &str) -> Result<Self> {
         let label = format!("{argument} {text:?}");
-        let plain = text.to_lowercase().replace(char::is_whitespace, " ").replace("**", "^");
+        let plain = text.to_lowercase().replace(char::is_whitespace, " ");
+        let plain = plain.replace("**", "^").replace(',', COMMA);
         let parsed = FlatEx::parse_wo_compile(&plain)
             .map_err(|why| anyhow!("{} (`ibcomm check --help` lists the operators)", why.msg()))
             .with_context(|| format!("cannot read {label}"))?;
@@ -209,6 +223,7 @@ impl<N: Number> Expression<N> {
         match self.parsed.eval_vec(self.parsed.var_names().iter().map(value).collect())? {
             Values::Same(value) => Ok(vec![value; indices.len()]),
             Values::Each(values) => Ok(values),
+            Values::Pair(_) => bail!("cannot evaluate {}: {WRONG_ARGUMENTS}", self.label),
             Values::Undefined(why) => bail!("cannot evaluate {}: {why}", self.label),
         }
     }
@@ -242,6 +257,7 @@ mod tests {
             ("~i&0xFF", 248),
             ("xor(i,p)+max(i,n)*min(p,1)+abs(0-p)", 17),
             ("18446744073709551615-i", 18_446_744_073_709_551_608),
+            ("-min(n, max(p+1, min(i,1)))*max(max(1,p),0)", -6),
             ("1<<200", 0),
         ] {
             assert_eq!(value::<i128>(text).unwrap(), expected, "{text}");
@@ -259,7 +275,9 @@ mod tests {
     #[test]
     fn a_bad_expression_is_an_error_that_quotes_it() {
         let bad = ["", " ", "i+", "(i", "i)", "()", "i p", "2i", "x", "1.5", "é", "{", "-", "i,p"];
-        for text in bad.into_iter().chain(["1/(i-7)", "i%0", "2^-1", "max(i)", "*i", "i$"]) {
+        for text in
+            bad.into_iter().chain(["1/(i-7)", "i%0", "2^-1", "max(i)", "max(i,p,n)", "*i", "i$"])
+        {
             let message = format!("{:#}", value::<i128>(text).unwrap_err());
             assert!(message.contains(&format!("INIT {text:?}")), "{message}");
         }
