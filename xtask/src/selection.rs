@@ -97,7 +97,12 @@ impl Executable {
             return None;
         }
         let whole = is_own || self.target.contains(feature.name());
-        Some(if whole { vec![] } else { vec![feature.name()] })
+        let mut filter = if whole { vec![] } else { vec![feature.name()] };
+        if !is_own && feature != Feature::Verbs {
+            // A test of both a device and verbs runs where the adapter is.
+            filter.extend(["--skip", Feature::Verbs.name()]);
+        }
+        Some(filter)
     }
 
     /// The harness's arguments that pick the tests that need no SDK, if this can have any.
@@ -133,8 +138,11 @@ mod tests {
     fn shared_packages_run_only_the_tests_that_name_the_feature() {
         let filter = |id, target| tests_of(id, target).filter_for(Feature::Mpi);
         assert_eq!(filter("ibcomm-mpi#0.1.0", "all"), Some(vec![]));
-        assert_eq!(filter("examples#ibcomm-examples@0.1.0", "all"), Some(vec!["mpi"]));
-        assert_eq!(filter("examples#ibcomm-examples@0.1.0", "mpi"), Some(vec![]));
+        assert_eq!(
+            filter("examples#ibcomm-examples@0.1.0", "all"),
+            Some(vec!["mpi", "--skip", "verbs"])
+        );
+        assert_eq!(filter("examples#ibcomm-examples@0.1.0", "mpi"), Some(vec!["--skip", "verbs"]));
         assert_eq!(filter("ibcomm-verbs#0.1.0", "all"), None);
     }
 

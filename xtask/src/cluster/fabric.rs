@@ -49,12 +49,14 @@ impl Site {
     pub fn hosts(&self, fabric: Fabric) -> Option<Vec<Host>> {
         match fabric {
             Fabric::Hostfile => self.hostfile.clone(),
-            Fabric::Slurm => self.allocation.map(|nodes| made_up_hosts(nodes, 2)),
+            // Slurm knows their names.
+            Fabric::Slurm => Some(vec![Host { name: String::new(), slots: 2 }; self.allocation?]),
             Fabric::Local | Fabric::Netns | Fabric::Softroce => None,
         }
     }
 }
 
+/// The hosts of a private network.
 pub fn made_up_hosts(count: usize, slots: usize) -> Vec<Host> {
     (0..count).map(|index| Host { name: bridge::address(index), slots }).collect()
 }

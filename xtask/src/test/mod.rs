@@ -128,7 +128,11 @@ impl Runner {
         for &(name, suite) in suites {
             println!("\n== {name}");
             let started = Instant::now();
-            let result = stand_in(&self.machine, suite).and_then(|stand_in| {
+            // Some of the verbs tests move CUDA memory.
+            let uses_stand_in = suite.place == Place::CudaStandIn
+                || (suite.place == Place::VerbsDevice && loader_path.is_some());
+            let stand_in = uses_stand_in.then(|| stand_in(&self.machine)).transpose();
+            let result = stand_in.and_then(|stand_in| {
                 docs.envs(stand_in.iter().map(|path| ("LD_LIBRARY_PATH", path)));
                 self.run_programs(suite, &programs, stand_in.or(loader_path.clone()))
             });
@@ -177,15 +181,12 @@ impl Runner {
     }
 }
 
-/// Builds the stand-in for the CUDA driver if the suite uses it, and returns the loader's path.
-fn stand_in(machine: &Machine, suite: &SdkSuite) -> Result<Option<OsString>> {
-    if suite.place != Place::CudaStandIn {
-        return Ok(None);
-    }
+/// Builds the stand-in for the CUDA driver, and returns the `LD_LIBRARY_PATH` that loads it.
+fn stand_in(machine: &Machine) -> Result<OsString> {
     let folder = folders::output("cuda-stand-in")?;
     let mut build =
         Command::new(folders::workspace().join("crates/ibcomm-cuda/tests/stand-in/build"));
     build.envs(machine.cuda.iter().map(|cuda| ("CUDA_HOME", cuda.root())));
     process::run(build.arg(&folder)).context("the stand-in for libcuda.so.1 did not build")?;
-    process::prepended("LD_LIBRARY_PATH", &[folder]).map(Some)
+    process::prepended("LD_LIBRARY_PATH", &[folder])
 }
