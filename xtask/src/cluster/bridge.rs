@@ -75,6 +75,35 @@ mod tests {
     use super::*;
 
     #[test]
+    fn hosts_are_apart_and_shaped_and_leave_no_process() {
+        let env = ibcomm_probe::Environment::current();
+        if let Err(why) = Namespace::available(&env) {
+            let required =
+                env.variable("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_string_lossy();
+            assert!(!["network", "all"].iter().any(|word| required.contains(word)), "{why}");
+            return println!("skipped: {why}");
+        }
+        let (bridge, folder) = (Bridge::new(2, Some(100_000_000)).unwrap(), tempfile::tempdir());
+        let rsh = folder.as_ref().unwrap().path().join("rsh");
+        bridge.write_remote_shell(&rsh).unwrap();
+        let on_second = |line: &str| {
+            let mut first = bridge.hosts[0].command("sh");
+            first.arg(&rsh).args([&address(1), "PATH=$PATH:/usr/sbin;", line]);
+            first
+        };
+        let facts = process::read(&mut on_second("hostname; tc qdisc show dev eth0")).unwrap();
+        assert!(facts.starts_with("host1\n") && facts.contains("rate 100Mbit"), "{facts}");
+
+        let (_job, output) =
+            process::Job::spawn(on_second("setsid -f sh -c 'echo up; exec sleep 1000'")).unwrap();
+        let mut lines = process::lines(output);
+        assert_eq!(lines.next().unwrap(), "up");
+        drop(bridge);
+        // The pipe ends only once the daemon has.
+        assert_eq!(lines.next(), None);
+    }
+
+    #[test]
     fn rates_are_in_bits() {
         assert_eq!(parse_rate("1gbit"), Ok(1_000_000_000));
         assert_eq!(parse_rate(" 100 Mbit/s"), Ok(100_000_000));

@@ -57,7 +57,10 @@ pub fn here(commands: Vec<Command>, timeout: Duration) -> Result<Outcome> {
             false
         });
     }
-    outcome.failure = outcome.failure.or((!jobs.is_empty()).then(|| timed_out(timeout)));
+    if outcome.failure.is_none() && !jobs.is_empty() {
+        // What they say of being ended would only mislead.
+        return Ok(Outcome { failure: Some(timed_out(timeout)), ..outcome });
+    }
     drop(jobs);
     outcome.output.extend(std::iter::from_fn(|| lines.recv_timeout(GRACE).ok()));
     Ok(outcome)

@@ -32,6 +32,8 @@ pub use launchers::{Mpirun, confine_mpi};
 use plan::Planner;
 use report::Report;
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The fabrics, which then must run [default: every one that can]
@@ -58,9 +60,9 @@ pub struct Args {
     /// Move only a few megabytes in each matrix, as the guests always do
     #[arg(long)]
     quick: bool,
-    /// How long each case may take: 90, 90s or 10m
-    #[arg(long, value_name = "T", default_value = "10m", value_parser = softroce::duration)]
-    timeout: Duration,
+    /// How long each case may take: 90, 90s or 10m [default: 10m]
+    #[arg(long, value_name = "T", value_parser = softroce::duration)]
+    timeout: Option<Duration>,
     /// Test a release build
     #[arg(long)]
     release: bool,
@@ -146,6 +148,7 @@ fn test(fabric: Fabric, planner: &Planner, folder: &Path, report: &mut Report) -
     if cases.is_empty() {
         return Ok(());
     }
+    let timeout = args.timeout.unwrap_or(DEFAULT_TIMEOUT);
     report.lap();
     let mut done = 0;
     let mut record = |case: &_, outcome| {
@@ -154,14 +157,14 @@ fn test(fabric: Fabric, planner: &Planner, folder: &Path, report: &mut Report) -
     };
     if fabric == Fabric::Softroce {
         println!("Booting the guests");
-        return execute::in_guests(&cases, folder, args.timeout, record);
+        return execute::in_guests(&cases, folder, timeout, record);
     }
     let scratch = tempfile::Builder::new().prefix("ibcomm-").tempdir()?;
     let hosts = planner.hosts(fabric)?.len();
     let cluster = Cluster::start(fabric, site, hosts, args.rate, scratch.path())?;
     for case in &cases {
         let commands = cluster.commands(case, machine, scratch.path())?;
-        record(case, execute::here(commands, args.timeout)?);
+        record(case, execute::here(commands, timeout)?);
     }
     Ok(())
 }

@@ -1,14 +1,11 @@
 //! Network namespaces that have no name, so that runs can't collide and nothing outlives them.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 use ibcomm_probe::Environment;
-use rustix::process::{Pid, Signal, kill_process};
 
 use crate::machine::{self, Obstacle};
 use crate::process::{self, Job};
@@ -16,8 +13,6 @@ use crate::process::{self, Job};
 /// A network stack and a host name. Dropping it ends every process inside.
 pub struct Namespace {
     holder: Job,
-    /// What `/proc/PID/ns/net` reads for those processes.
-    identity: PathBuf,
 }
 
 impl Namespace {
@@ -33,13 +28,12 @@ impl Namespace {
         if sibling.is_none() && !process::is_root() {
             unshare.args(["--user", "--map-root-user"]);
         }
-        let hold = r#"hostname "$0" && echo ready && exec sleep infinity"#;
+        let hold = include_str!("hold.sh");
         unshare.args(["--net", "--uts", "sh", "-c", hold, host_name]).process_group(0);
         let (holder, output) = Job::spawn(unshare)?;
         let answer = process::lines(output).next().unwrap_or_default();
         ensure!(answer == "ready", "{answer}");
-        let identity = fs::read_link(format!("/proc/{}/ns/net", holder.id()))?;
-        let namespace = Self { holder, identity };
+        let namespace = Self { holder };
         namespace.run("ip", "link set lo up")?;
         Ok(namespace)
     }
@@ -63,19 +57,5 @@ impl Namespace {
     pub fn run(&self, tool: &str, arguments: &str) -> Result<()> {
         let tool = machine::system_program(&Environment::current(), tool).unwrap_or(tool.into());
         process::read(self.command(tool).args(arguments.split(' '))).map(drop)
-    }
-}
-
-impl Drop for Namespace {
-    fn drop(&mut self) {
-        // Launchers' daemons leave their parent and its process group, but not the namespace.
-        let is_inside = |process: &Path| {
-            fs::read_link(process.join("ns/net")).is_ok_and(|identity| identity == self.identity)
-        };
-        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let inside = processes.filter(|process| is_inside(&process.path()));
-        for id in inside.filter_map(|process| process.file_name().to_str()?.parse().ok()) {
-            let _ = Pid::from_raw(id).map(|id| kill_process(id, Signal::KILL));
-        }
     }
 }

@@ -98,7 +98,7 @@ impl<'a> Report<'a> {
     }
 
     fn repeat(&self, fabric: Fabric, flags: &[&str]) -> String {
-        let Args { rate, hostfile, quick, release, features, .. } = self.args;
+        let Args { rate, hostfile, quick, release, timeout, features, .. } = self.args;
         let mut line = Command::new("cargo");
         line.args(["xtask", "test-cluster", "--fabric", &fabric.to_string()]).args(flags);
         if let (Some(file), Fabric::Hostfile) = (hostfile, fabric) {
@@ -107,6 +107,9 @@ impl<'a> Report<'a> {
             line.arg(format!("--rate={rate}bit"));
         }
         line.args(quick.then_some("--quick")).args(release.then_some("--release"));
+        if let Some(timeout) = timeout {
+            line.arg(format!("--timeout={}", humantime::format_duration(*timeout)));
+        }
         for (flag, features) in [("with", &features.with), ("without", &features.without)] {
             line.args((!features.is_empty()).then(|| format!("--{flag}={}", names(features))));
         }

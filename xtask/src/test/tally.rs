@@ -86,7 +86,7 @@ mod tests {
 
     fn check(output: &str, succeeded: bool) -> (usize, usize, Vec<(String, usize)>) {
         let mut tally = Tally::default();
-        output.lines().for_each(|line| tally.show(line));
+        output.lines().for_each(|line| _ = tally.read(line));
         let counts = tally.finish(succeeded);
         (counts.passed, counts.failed, counts.skipped.into_iter().collect())
     }
