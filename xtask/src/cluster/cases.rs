@@ -11,6 +11,8 @@ use super::hostfile::Host;
 use super::weights;
 use crate::machine::{Feature, Machine};
 
+const LOADER_ERROR: &str = "error while loading shared libraries: ";
+
 /// A part of the matrix, or an example.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Workload {
@@ -110,6 +112,10 @@ impl Case {
     /// What the case showed, or why it failed. `folder` is where it ran.
     pub fn judge(&self, outcome: &Outcome, folder: &Path) -> Result<String> {
         let lines = |prefix| outcome.output.iter().filter_map(move |l| l.strip_prefix(prefix));
+        let unloadable = outcome.output.iter().find_map(|line| line.split_once(LOADER_ERROR));
+        if let Some((_, why)) = unloadable {
+            anyhow::bail!("a host lacks a library (see --without): {why}");
+        }
         if let Some(why) = lines("FAILED ").next().or(outcome.failure.as_deref()) {
             anyhow::bail!("{why}");
         }
@@ -198,6 +204,7 @@ mod tests {
         assert_eq!(judge(&[1, 1], None, "# ranks: 2|# links: shm|ok a"), "it used shm, not tcp");
         assert_eq!(judge(&[1], None, "# ranks: 1|# links: none"), "the matrix ran nothing");
         assert_eq!(judge(&[1], None, "# ranks: 1|ok a|FAILED b: wrong"), "b: wrong");
+        assert!(judge(&[2], None, &format!("a: {LOADER_ERROR}libx.so")).ends_with("): libx.so"));
         assert!(judge(&[2], None, "# ranks: 1|# ranks: 1|ok a").starts_with("not one job"));
     }
 }
