@@ -18,7 +18,7 @@ const PACKAGES: &[(&str, &str)] = &[
     ("verbs", "libibverbs-dev ibverbs-providers ibverbs-utils libnl-3-dev libnl-route-3-dev"),
     ("MPI", "openmpi-bin libopenmpi-dev"),
     ("OpenCL on the CPU", "ocl-icd-libopencl1 pocl-opencl-icd"),
-    ("network namespaces", "iproute2"),
+    ("network namespaces", "iproute2 iperf3"),
     ("Soft-RoCE guests", "qemu-system-x86 busybox-static cpio kmod xz-utils zstd"),
     ("a one-node Slurm", "slurmctld slurmd slurm-client munge"),
 ];

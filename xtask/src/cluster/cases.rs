@@ -22,6 +22,7 @@ pub enum Workload {
     MatrixOpenclTcp,
     MatrixCuda,
     Sendrecv,
+    Halo,
     #[value(alias = "average_weights")]
     AverageWeights,
     Allreduce,
@@ -35,7 +36,9 @@ impl Workload {
             Self::MatrixOpencl | Self::MatrixOpenclTcp => Some(Feature::Opencl),
             Self::MatrixCuda | Self::AllreduceCuda => Some(Feature::Cuda),
             Self::Allreduce => Some(Feature::Mpi),
-            Self::Matrix | Self::MatrixTcp | Self::Sendrecv | Self::AverageWeights => None,
+            Self::Matrix | Self::MatrixTcp | Self::Sendrecv | Self::Halo | Self::AverageWeights => {
+                None
+            }
         }
     }
 

@@ -109,7 +109,7 @@ fn guest_script(cases: &[Case], timeout: Duration) -> String {
     let mut script = format!("limit={} mark='{END_MARK}'\n", timeout.as_secs_f64());
     script += include_str!("guest.sh");
     for (index, case) in cases.iter().enumerate() {
-        for (host, rank) in launchers::direct(case) {
+        for (host, rank) in launchers::direct(&case.command, &case.layout) {
             script += &format!("start_on {host} {}\n", process::quote(process::shell_line(&rank)));
         }
         script += &format!("finish_case {index}\n");

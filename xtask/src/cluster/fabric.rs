@@ -150,7 +150,10 @@ impl Cluster {
                 let enter = |(host, rank): (usize, Command)| {
                     launchers::wrap(bridge.hosts[host].command("env"), &rank)
                 };
-                return Ok(launchers::direct(case).into_iter().map(enter).collect());
+                return Ok(launchers::direct(&case.command, &case.layout)
+                    .into_iter()
+                    .map(enter)
+                    .collect());
             }
             Self::NamespacesByHostfile(bridge, hosts) => over(bridge, hosts)?,
             Self::OwnSlurm(slurm) => {

@@ -15,12 +15,16 @@ use crate::machine::Machine;
 /// Within a namespace or a guest every port is free.
 const PRIVATE_PORT: u16 = 29400;
 
+const AS_ROOT: [(&str, &str); 2] =
+    [("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")];
+
 /// One command for each rank, with its host's index, as a site's own script would start them.
-pub fn direct(case: &Case) -> Vec<(usize, Command)> {
-    let hosts = case.layout.iter().enumerate().flat_map(|(host, &count)| vec![host; count]);
+pub fn direct(program: &Command, layout: &[usize]) -> Vec<(usize, Command)> {
+    let ranks = layout.iter().sum::<usize>();
+    let hosts = layout.iter().enumerate().flat_map(|(host, &count)| vec![host; count]);
     let start = |(rank, host): (usize, usize)| {
-        let mut command = wrap(Command::new("env"), &case.command);
-        command.env("IBCOMM_RANK", rank.to_string()).env("IBCOMM_SIZE", case.ranks().to_string());
+        let mut command = wrap(Command::new("env"), program);
+        command.env("IBCOMM_RANK", rank.to_string()).env("IBCOMM_SIZE", ranks.to_string());
         command.env("IBCOMM_ROOT", format!("{}:{PRIVATE_PORT}", bridge::address(0)));
         (host, command)
     };
@@ -45,6 +49,13 @@ impl Mpirun {
         self.command(program, &[ranks], &[Host { name: "localhost".into(), slots: ranks }])
     }
 
+    /// Two ranks on this host, each bound to a core, as for timing.
+    pub fn on_two_cores(&self, program: &Command) -> Command {
+        let mut mpirun = Command::new(&self.program);
+        mpirun.envs(AS_ROOT).args(["-n", "2", "-bind-to", "core"]);
+        wrap(mpirun, program)
+    }
+
     /// Puts `layout`'s ranks on the first of `hosts`, or with none on a Slurm allocation's.
     pub fn command(&self, program: &Command, layout: &[usize], hosts: &[Host]) -> Result<Command> {
         let mut mpirun = Command::new(&self.program);
@@ -62,7 +73,7 @@ impl Mpirun {
             return Ok(wrap(mpirun, program));
         }
 
-        mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+        mpirun.envs(AS_ROOT);
         mpirun.args(["--map-by", "node:oversubscribe", "--bind-to", "none"]);
         let exports = exports(&mpirun, program);
         if hosts.is_empty() {

@@ -7,6 +7,8 @@ mod fabric;
 mod hostfile;
 mod launchers;
 mod namespace;
+pub mod network_bench;
+pub mod peer_bench;
 mod plan;
 mod report;
 mod slurm;

@@ -124,7 +124,7 @@ fn a_closed_communicator_leaves_no_file_or_thread() {
         let name = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("comm")).ok();
         let tasks = || std::fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name);
         // A thread stays listed for a moment after it has been joined.
-        while tasks().any(|name| name.starts_with("ibcomm")) {
+        while tasks().any(|name| name.starts_with("ibcomm-")) {
             std::thread::yield_now();
         }
     });

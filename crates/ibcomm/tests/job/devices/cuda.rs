@@ -143,7 +143,7 @@ fn a_driver_error_at_any_point_fails_every_rank_cleanly() {
         job.run_bare(|rank| {
             let mut comm = Communicator::from_env().unwrap();
             let outcome =
-                Session::of(0).apart(&mut comm, Call::Allreduce(Op::Sum), &[1; 1 << 18].to_vec());
+                Session::of(0).apart(&mut comm, Call::Allreduce(Op::Sum), &vec![1; 1 << 18]);
             let kind = if rank == 1 { ErrorKind::Device } else { ErrorKind::PeerFailed };
             assert_fails(outcome, kind, &[&failure[..failure.len() - 2]]);
         });
