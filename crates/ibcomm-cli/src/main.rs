@@ -1,6 +1,7 @@
 //! The `ibcomm` program: launcher, benchmark and self-check.
 
 mod bench;
+mod case;
 mod check;
 mod collective;
 mod element;
@@ -10,6 +11,7 @@ mod launch;
 mod memory;
 mod output;
 mod pattern;
+mod plan;
 mod rank;
 
 use std::process::ExitCode;
@@ -31,6 +33,8 @@ enum Command {
     Bench(bench::Args),
     /// Run an allreduce and compare its result with an expression
     Check(check::Args),
+    /// Predict what each algorithm takes for a collective on a cluster
+    Plan(plan::Args),
     /// Show what this build and this host can do
     Info,
 }
@@ -53,6 +57,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Run(args) => launch::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Plan(args) => plan::run(&args),
         Command::Info => info::run(),
     }
 }

@@ -95,10 +95,11 @@ impl Contents {
         }
     }
 
-    pub fn compare(&self, array: &[u8], differences: &mut Differences) {
+    /// Differences are numbered from `start`.
+    pub fn compare(&self, start: usize, array: &[u8], differences: &mut Differences) {
         for (number, run) in array.chunks(self.tiles.len() / 2).enumerate() {
             let expected = self.run(number, run.len());
-            differences.compare(self.pattern.data_type, number * TILE, run, expected);
+            differences.compare(self.pattern.data_type, start + number * TILE, run, expected);
         }
     }
 
@@ -130,7 +131,7 @@ mod tests {
 
     fn wrong(contents: &Contents, array: &[u8]) -> u64 {
         let mut differences = Differences::default();
-        contents.compare(array, &mut differences);
+        contents.compare(0, array, &mut differences);
         differences.count
     }
 

@@ -1,16 +1,18 @@
 //! `ibcomm bench`.
 
+mod counters;
 mod report;
 mod sweep;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::value_parser;
 use ibcomm::{Communicator, DataType};
 
-use crate::collective::{Case, Collective};
-use crate::memory::{Array, Arrays, Device, Memory, Shape};
-use crate::output;
+use crate::case::Case;
+use crate::collective::Collective;
+use crate::memory::{Arrays, Device, Memory, Shape};
 use crate::rank::{self, Choice, JobArgs, Rank};
+use counters::Counters;
 use report::{Measurement, Report, Row};
 use sweep::Sweep;
 
@@ -25,7 +27,8 @@ pub struct Args {
     /// What to time
     #[arg(ignore_case = true, default_value = "allreduce")]
     collective: Collective,
-    /// auto, ring, rabenseifner, doubling or direct [default: $IBCOMM_ALGORITHM, or auto]
+    /// auto, ring, rabenseifner, doubling, direct, circulant, tree or hierarchical
+    /// [default: $IBCOMM_ALGORITHM, or auto]
     #[arg(long, value_name = "NAME")]
     algorithm: Option<Choice>,
     /// Timed calls at each size [default: 20, and up to 1000 at small sizes]
@@ -40,6 +43,9 @@ pub struct Args {
     /// Whose time to report
     #[arg(short, long, value_name = "WHOSE", ignore_case = true, default_value = "avg")]
     average: Average,
+    /// Also show what one call sends, copies, posts and registers
+    #[arg(long)]
+    counters: bool,
     /// Print one JSON document in place of the table
     #[arg(long)]
     json: bool,
@@ -84,9 +90,7 @@ impl Average {
 
 pub fn run(args: &Args) -> Result<u8> {
     let job = args.job.job()?;
-    let (collective, fewest) = (args.collective, args.collective.fewest_ranks());
-    ensure!(job.ranks >= fewest, "{collective} needs at least {fewest} ranks");
-    let sweep = args.sweep.resolve(collective, job.ranks)?;
+    let sweep = args.sweep.resolve(args.collective, job.ranks)?;
     let mut builder = Communicator::builder();
     if let Some(Choice(algorithm)) = args.algorithm {
         builder = builder.algorithm(algorithm);
@@ -95,18 +99,20 @@ pub fn run(args: &Args) -> Result<u8> {
 }
 
 fn bench(rank: &mut Rank, args: &Args, sweep: &Sweep) -> Result<()> {
-    let shape = |data_type, len| Shape { data_type, lens: [len; 2], memory: args.job.memory };
     // A size that does not fit should fail now, not at the end of the table.
-    drop(rank.alloc(shape(DataType::U8, sweep.largest()))?);
+    let memory = args.job.memory;
+    drop(rank.alloc(Shape { data_type: DataType::U8, lens: [sweep.largest(); 2], memory })?);
 
     let mut report = start_report(rank, args)?;
-    let mut is_read = args.json || rank.print(report.head(algorithms(&rank.comm, sweep)))?;
+    let mut is_read = args.json || rank.print(report.head())?;
     let mut cases = sweep.cases();
     while is_read && let Some(case) = cases.next() {
-        let mut arrays = rank.alloc(shape(case.data_type, case.len))?;
-        let mut measure = |in_place| measure(&mut rank.comm, args, &case, &mut *arrays, in_place);
-        let (out_of_place, in_place) = (measure(false)?, measure(true)?);
-        let row = Row::new(&case, case.algorithm(&rank.comm), out_of_place, in_place);
+        let mut measure = |in_place| {
+            let role = case.role(rank.comm.rank(), in_place);
+            let mut arrays = rank.alloc(role.shape(memory))?;
+            measure(&mut rank.comm, args, &case, &mut *arrays, in_place)
+        };
+        let row = Row::new(&case, measure(false)?, measure(true)?);
         is_read = args.json || rank.print(&row)?;
         report.rows.push(row);
     }
@@ -132,17 +138,6 @@ fn start_report(rank: &mut Rank, args: &Args) -> Result<Report> {
     })
 }
 
-/// The algorithms of the sweep, in the order in which it meets them.
-fn algorithms(comm: &Communicator, sweep: &Sweep) -> Option<String> {
-    let mut met = Vec::new();
-    for algorithm in sweep.cases().filter_map(|case| case.algorithm(comm)) {
-        if !met.contains(&algorithm) {
-            met.push(algorithm);
-        }
-    }
-    (!met.is_empty()).then(|| output::list(met))
-}
-
 fn measure(
     comm: &mut Communicator,
     args: &Args,
@@ -152,24 +147,22 @@ fn measure(
 ) -> Result<Measurement> {
     let enough = (BYTES_TO_TIME / case.bytes().max(1)).clamp(FEWEST_ITERATIONS, MOST_ITERATIONS);
     let iterations = args.iters.unwrap_or(enough as u32);
-    let part = case.part(comm, in_place);
+    let role = case.role(comm.rank(), in_place);
 
     // Pages that were never written are all one page, and would make reading look free.
-    let input = case.pattern(comm, 0).contribution(comm.rank());
-    arrays.write(Array::Input, &mut |bytes| input.write(bytes))?;
-    if !in_place {
-        arrays.write(Array::Output, &mut |bytes| input.write(bytes))?;
-    }
+    role.prepare(arrays, 0)?;
     comm.barrier()?;
-    arrays.repeat(comm, &part.calls, args.warmup_iters.unwrap_or(iterations.div_ceil(4)))?;
+    arrays.repeat(comm, &role.call, args.warmup_iters.unwrap_or(iterations.div_ceil(4)))?;
     comm.barrier()?;
-    let elapsed = arrays.repeat(comm, &part.calls, iterations)?;
+    let before = comm.stats();
+    let elapsed = arrays.repeat(comm, &role.call, iterations)?;
+    let after = comm.stats();
+    let counters = args.counters.then(|| Counters::per_call(comm, &before, &after, iterations));
     let times = rank::gather(comm, elapsed.as_secs_f64() / f64::from(iterations))?;
 
     let mut wrong = 0;
     for round in 1..=u64::from(args.check) {
-        let pattern = case.pattern(comm, 2 * round + u64::from(in_place));
-        wrong += part.verify(comm, arrays, pattern)?.count;
+        wrong += role.verify(comm, arrays, 2 * round + u64::from(in_place))?.count;
     }
     let wrong = rank::gather(comm, wrong)?.iter().sum();
 
@@ -180,6 +173,8 @@ fn measure(
         algbw,
         busbw: algbw * case.collective.bus_factor(comm.size()),
         wrong: (args.check > 0).then_some(wrong),
+        counters: counters.transpose()?,
+        algorithm: case.collective.planned().and(after.last_algorithm),
     })
 }
 
@@ -191,7 +186,7 @@ mod tests {
 
     use super::*;
     use crate::Command;
-    use crate::memory::Call;
+    use crate::memory::{Array, Call};
 
     /// Arrays that no call ever reaches.
     struct Untouched([[u8; 40]; 2]);
@@ -206,7 +201,7 @@ mod tests {
             Ok(&self.0[array as usize])
         }
 
-        fn repeat(&mut self, _: &mut Communicator, _: &[Call], times: u32) -> Result<Duration> {
+        fn repeat(&mut self, _: &mut Communicator, _: &Call, times: u32) -> Result<Duration> {
             Ok(Duration::from_micros(4) * times)
         }
     }
@@ -219,13 +214,13 @@ mod tests {
         let case = args.sweep.resolve(args.collective, 1)?.cases().next().unwrap();
         let arrays = &mut Untouched([[0; 40]; 2]);
         let mut measure = |in_place| measure(&mut rank.comm, &args, &case, arrays, in_place);
-        let row = Row::new(&case, None, measure(false)?, measure(true)?);
+        let row = Row::new(&case, measure(false)?, measure(true)?);
 
         // On one rank, doing nothing is right in place.
         let columns = row.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
         assert_eq!(columns, "40 10 f32 sum -1 4.00 0.01 0.00 30 4.00 0.01 0.00 0");
         let report = Report { rows: vec![row], ..start_report(&mut rank, &args)? };
-        assert!(report.foot().starts_with("# Out of bounds values : 30 FAILED\n"));
+        assert!(report.foot().contains("# Out of bounds values : 30 FAILED\n"));
         assert_eq!(crate::failure::code(&report.verdict().unwrap_err()), 5);
         Ok(())
     }

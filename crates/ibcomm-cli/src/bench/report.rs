@@ -6,7 +6,9 @@ use anyhow::Result;
 use ibcomm::Algorithm;
 use serde::Serialize;
 
-use crate::collective::{Case, Collective};
+use super::counters::Counters;
+use crate::case::Case;
+use crate::collective::Collective;
 use crate::failure::{self, WRONG_RESULT};
 use crate::memory::Device;
 use crate::output;
@@ -53,10 +55,15 @@ pub struct Measurement {
     pub busbw: f64,
     /// The wrong elements of all ranks, if results were checked.
     pub wrong: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counters: Option<Counters>,
+    /// It is the same out of place and in place, so the row shows it.
+    #[serde(skip)]
+    pub algorithm: Option<Algorithm>,
 }
 
 impl Report {
-    pub fn head(&self, algorithms: Option<String>) -> String {
+    pub fn head(&self) -> String {
         let Self { collective, ranks, kernels, device_name, memory, .. } = self;
         let (version, links) = (env!("CARGO_PKG_VERSION"), output::list(&self.links));
         let mut lines = vec![
@@ -67,7 +74,6 @@ impl Report {
             format!("# device: {device_name}"),
             format!("# memory: {memory}"),
         ];
-        lines.extend(algorithms.map(|names| format!("# algorithms: {names}")));
         if cfg!(debug_assertions) {
             lines.push("# This is a debug build. Take times from a release build.".to_owned());
         }
@@ -79,7 +85,26 @@ impl Report {
         let verdict = if wrong == 0 { "OK" } else { "FAILED" };
         let total: f64 = self.measurements().map(|measurement| measurement.busbw).sum();
         let mean = total / self.measurements().count().max(1) as f64;
-        format!("# Out of bounds values : {wrong} {verdict}\n# Avg bus bandwidth    : {mean:.4}\n#")
+        let algorithms = self.algorithms();
+        format!(
+            "{algorithms}# Out of bounds values : {wrong} {verdict}\n\
+             # Avg bus bandwidth    : {mean:.4}\n#"
+        )
+    }
+
+    /// A line with the rows' algorithms, in the order in which they came, if they have any.
+    fn algorithms(&self) -> String {
+        let mut met = Vec::new();
+        for algorithm in self.rows.iter().filter_map(|row| row.algorithm.as_ref()) {
+            if !met.contains(&algorithm) {
+                met.push(algorithm);
+            }
+        }
+        if met.is_empty() {
+            String::new()
+        } else {
+            format!("# algorithms: {}\n", output::list(met))
+        }
     }
 
     pub fn verdict(&self) -> Result<()> {
@@ -99,19 +124,14 @@ impl Report {
 }
 
 impl Row {
-    pub fn new(
-        case: &Case,
-        algorithm: Option<Algorithm>,
-        out_of_place: Measurement,
-        in_place: Measurement,
-    ) -> Self {
+    pub fn new(case: &Case, out_of_place: Measurement, in_place: Measurement) -> Self {
         Self {
             size: case.bytes(),
             count: case.len,
             data_type: case.data_type.to_string(),
             redop: output::list(case.op),
             root: case.root.map_or(-1, usize::cast_signed),
-            algorithm: algorithm.map(|algorithm| algorithm.to_string()),
+            algorithm: out_of_place.algorithm.map(|algorithm| algorithm.to_string()),
             out_of_place,
             in_place,
         }
@@ -122,13 +142,19 @@ impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { size, count, data_type, redop, root, out_of_place, in_place, .. } = self;
         write!(f, "{size:12} {count:12} {data_type:>5} {redop:>6} {root:5}")?;
-        write!(f, " {out_of_place} {in_place}")
+        write!(f, " {out_of_place} {in_place}")?;
+        for (placement, measurement) in [("out-of-place", out_of_place), ("in-place", in_place)] {
+            if let Some(counters) = &measurement.counters {
+                write!(f, "\n# {placement:>12}: {counters}")?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { time_us, algbw, busbw, wrong } = self;
+        let Self { time_us, algbw, busbw, wrong, .. } = self;
         let wrong = wrong.map_or("N/A".to_owned(), |wrong| wrong.to_string());
         write!(f, "{time_us:11.2} {algbw:7.2} {busbw:7.2} {wrong:>7}")
     }

@@ -8,11 +8,14 @@ use clap::value_parser;
 use ibcomm::internal::parse_size;
 use ibcomm::{DataType, Op};
 
-use crate::collective::{Case, Collective};
+use crate::case::Case;
+use crate::collective::Collective;
 
 const DEFAULT_SMALLEST: usize = 8;
 const DEFAULT_LARGEST: usize = 64 << 20;
 const DEFAULT_STEP: usize = 1 << 20;
+/// nccl-tests rounds each rank's part down to a multiple of this many bytes.
+const PART_ALIGNMENT: usize = 16;
 const MOST_SIZES: usize = 100_000;
 
 #[derive(clap::Args)]
@@ -37,7 +40,7 @@ pub struct Args {
     /// sum, prod, min, max, avg, and, or, xor, or all that the type has
     #[arg(short, long, default_value = "sum")]
     op: OneOrAll<Op>,
-    /// The root of a broadcast, or all
+    /// The root, where the collective has one, or all
     #[arg(short, long, value_name = "RANK", default_value = "0")]
     root: OneOrAll<usize>,
 }
@@ -81,7 +84,7 @@ impl Args {
         for data_type in self.datatype.among(DataType::ALL) {
             let ops = self.op.among_if(collective.reduces(), Op::ALL);
             for op in ops.into_iter().filter(|op| op.is_none_or(|op| op.supports(data_type))) {
-                let case = |&root| Case { collective, data_type, len: 0, op, root };
+                let case = |&root| Case { op, root, ..Case::new(collective, ranks, data_type, 0) };
                 series.extend(roots.iter().map(case));
             }
         }
@@ -119,10 +122,14 @@ impl Sweep {
         self.sizes.last().copied().unwrap_or(0)
     }
 
-    /// A size that is no whole number of elements is rounded down.
+    /// A size that is no whole number of elements, or of aligned parts, is rounded down.
     pub fn cases(&self) -> impl Iterator<Item = Case> {
         self.series.iter().flat_map(|&case| {
-            self.sizes.iter().map(move |size| Case { len: size / case.data_type.size(), ..case })
+            self.sizes.iter().map(move |&size| {
+                let part = size / case.ranks / PART_ALIGNMENT * PART_ALIGNMENT;
+                let bytes = if case.collective.has_parts() { part } else { size };
+                Case { len: bytes / case.data_type.size(), ..case }
+            })
         })
     }
 }

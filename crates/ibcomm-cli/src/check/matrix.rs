@@ -1,38 +1,19 @@
 //! `ibcomm check --matrix`: many cases in one start of the ranks.
 
-use anyhow::{Context, Result, ensure};
+use std::mem;
+
+use anyhow::{Context, Result};
 use ibcomm::internal::parse_size;
-use ibcomm::{Algorithm, Builder, Communicator, DataType, Op};
+use ibcomm::{Algorithm, Builder, Communicator};
 use ibcomm_bootstrap::internal::variable;
 
-use crate::collective::{Case, Collective};
-use crate::memory::{Memory, Shape};
+use super::entries::{self, Entry, FULL, Manner, QUICK};
+use super::overlap;
+use crate::case::Case;
+use crate::element::Differences;
+use crate::memory::Memory;
 use crate::rank::{self, Job, Rank};
 use crate::{failure, output};
-
-/// Up to this many bytes, a send does not wait for its receive.
-const EAGER_BYTES: usize = 32 << 10;
-
-/// How much data the cases have.
-#[derive(Clone, Copy)]
-struct Scale {
-    chunk: usize,
-    /// The bytes of the longest cases.
-    longest: usize,
-    /// The types that each of an algorithm's long lengths takes. Short ones take all.
-    long_types: usize,
-}
-
-const FULL: Scale = Scale { chunk: 512 << 10, longest: 5_000_000, long_types: 3 };
-const QUICK: Scale = Scale { chunk: 64 << 10, longest: 270_000, long_types: 1 };
-
-struct Entry {
-    name: String,
-    algorithm: Algorithm,
-    case: Case,
-    /// Its place in the whole matrix, which decides its data and its kinds of memory.
-    number: usize,
-}
 
 pub fn run(job: &Job, is_quick: bool, only: &[String]) -> Result<u8> {
     let mut scale = if is_quick { QUICK } else { FULL };
@@ -41,13 +22,14 @@ pub fn run(job: &Job, is_quick: bool, only: &[String]) -> Result<u8> {
     let own_chunk = chunk.is_none().then_some(scale.chunk);
     scale.chunk = chunk.unwrap_or(scale.chunk);
 
-    let entries = select(matrix(scale, job.ranks), only)?;
-    let builder = |algorithm: Algorithm| {
+    let entries = entries::select(entries::all(scale, job.ranks), only)?;
+    let builder = |algorithm: Option<Algorithm>| {
         let mut builder = Communicator::builder().algorithm(algorithm);
         if let Some(bytes) = own_chunk {
             builder = builder.chunk_size(bytes);
         }
-        if !algorithm.folds_in_rank_order(job.ranks) {
+        // The others do not reduce in rank order on every layout.
+        if algorithm.is_some_and(|forced| forced != Algorithm::Direct) {
             builder = builder.reproducible(false);
         }
         builder
@@ -55,72 +37,10 @@ pub fn run(job: &Job, is_quick: bool, only: &[String]) -> Result<u8> {
     job.run(builder(entries[0].algorithm), |rank| check_all(rank, &entries, &builder))
 }
 
-fn matrix(scale: Scale, ranks: usize) -> Vec<Entry> {
-    let mut entries: Vec<Entry> = Vec::new();
-    let mut add = |group: &str, algorithm, collective: Collective, data_type: DataType, len| {
-        let (name, number) = (format!("{group}/{data_type}/{len}"), entries.len());
-        // Each case takes the next operation that its type has.
-        let ops: Vec<_> = Op::ALL.into_iter().filter(|op| op.supports(data_type)).collect();
-        let turn = entries.iter().filter(|entry| entry.case.data_type == data_type).count();
-        let op = collective.reduces().then(|| ops[turn % ops.len()]);
-        let root = collective.has_root().then_some(number % ranks);
-        if entries.iter().all(|entry| entry.name != name) {
-            let case = Case { collective, data_type, len, op, root };
-            entries.push(Entry { name, algorithm, case, number });
-        }
-    };
-    let short = [0, 1, ranks - 1, 61, 1021];
-    // A stride that shares no factor with twelve goes through all types, and mixes their sizes.
-    let mut long_types = DataType::ALL.into_iter().rev().cycle().step_by(5);
-    let chunk = scale.chunk.min(scale.longest);
-
-    for &algorithm in Algorithm::ALL {
-        let mut allreduce = |data_type, len| {
-            add(&algorithm.to_string(), algorithm, Collective::Allreduce, data_type, len)
-        };
-        for data_type in DataType::ALL {
-            short.into_iter().for_each(|len| allreduce(data_type, len));
-        }
-        for data_type in long_types.by_ref().take(scale.long_types) {
-            let chunk = chunk / data_type.size();
-            let longest = (scale.longest / data_type.size()) | 1;
-            for len in [chunk.saturating_sub(1), chunk + 1, longest] {
-                allreduce(data_type, len);
-            }
-        }
-        if algorithm.broadcast(0, ranks, 0).is_some() {
-            for len in short.into_iter().chain([chunk + 1, (scale.longest / 2) | 1]) {
-                let group = format!("broadcast/{algorithm}");
-                add(&group, algorithm, Collective::Broadcast, DataType::U8, len);
-            }
-        }
-    }
-    if let (Some(&algorithm), true) = (Algorithm::ALL.last(), ranks > 1) {
-        for len in short.into_iter().chain([EAGER_BYTES, EAGER_BYTES + 1, scale.longest | 1]) {
-            add("sendrecv", algorithm, Collective::Sendrecv, DataType::U8, len);
-        }
-    }
-    entries
-}
-
-fn select(mut entries: Vec<Entry>, only: &[String]) -> Result<Vec<Entry>> {
-    let prefix = |name: &String| format!("{}/", name.trim().trim_end_matches('/').to_lowercase());
-    let matches = |entry: &Entry, wanted| prefix(&entry.name).starts_with(&prefix(wanted));
-    for wanted in only {
-        ensure!(
-            entries.iter().any(|entry| matches(entry, wanted)),
-            "the matrix has no case {wanted:?}. Its long cases depend on --quick and \
-             IBCOMM_CHUNKSIZE; others are like ring/f32/1021, broadcast/direct and sendrecv"
-        );
-    }
-    entries.retain(|entry| only.is_empty() || only.iter().any(|wanted| matches(entry, wanted)));
-    Ok(entries)
-}
-
 fn check_all(
     rank: &mut Rank,
     entries: &[Entry],
-    builder: &dyn Fn(Algorithm) -> Builder,
+    builder: &dyn Fn(Option<Algorithm>) -> Builder,
 ) -> Result<()> {
     let (ranks, links) = (rank.comm.size(), output::list(rank.links()?));
     rank.print(format!("# ranks: {ranks}\n# links: {links}\n# device: {}", rank.place.name()))?;
@@ -132,7 +52,7 @@ fn check_all(
         // A communicator's algorithm is fixed.
         if entry.algorithm != algorithm {
             algorithm = entry.algorithm;
-            std::mem::replace(&mut rank.comm, builder(algorithm).build()?).close()?;
+            mem::replace(&mut rank.comm, builder(algorithm).build()?).close()?;
         }
         let Err(error) = check(rank, entry) else {
             print(format!("ok {name}"))?;
@@ -149,24 +69,60 @@ fn check_all(
     if failed == 0 { Ok(()) } else { Err(failure::shared(failure::WRONG_RESULT, total)) }
 }
 
+fn check(rank: &mut Rank, &Entry { manner, case, number, .. }: &Entry) -> Result<()> {
+    let differences = match manner {
+        Manner::Blocking => return check_blocking(rank, case, number),
+        Manner::Split => return check_split(rank, case, number),
+        Manner::Tags => overlap::tags(&mut rank.comm, case.len, number as u64)?,
+        Manner::Requests => overlap::requests(&mut rank.comm, case.len, number as u64)?,
+    };
+    rank::agree(&mut rank.comm, judge(&differences, "on the host"))
+}
+
 /// Runs a case out of place and in place.
-fn check(rank: &mut Rank, &Entry { case, number, .. }: &Entry) -> Result<()> {
+fn check_blocking(rank: &mut Rank, case: Case, number: usize) -> Result<()> {
     let mut verdict = Ok(());
-    for (in_place, placement) in [(false, "out of place"), (true, "in place")] {
+    let placements = [(false, "out of place"), (true, "in place")];
+    for (in_place, placement) in
+        placements.into_iter().take(1 + usize::from(case.has_form_in_place()))
+    {
         let turn = number + usize::from(in_place);
         // All ranks have slices, or all have buffers, or they differ.
         let memory = [Memory::Slice, Memory::Buffer][[0, 1, rank.comm.rank() % 2][turn % 3]];
-        let lens = [case.len, if in_place { 0 } else { case.len }];
-        let mut arrays = rank.alloc(Shape { data_type: case.data_type, lens, memory })?;
+        let role = case.role(rank.comm.rank(), in_place);
+        let mut arrays = rank.alloc(role.shape(memory))?;
 
-        let comm = &mut rank.comm;
-        let pattern = case.pattern(comm, (2 * number + usize::from(in_place)) as u64);
-        let differences = case.part(comm, in_place).verify(comm, &mut *arrays, pattern)?;
-        if let Some(first) = differences.first.first() {
-            let (op, wrong) = (output::list(case.op), differences.count);
-            let why = format!("{wrong} wrong ({placement}, op {op}, {memory:?}); {first}");
-            verdict = verdict.and(Err(failure::with_code(failure::WRONG_RESULT, why)));
-        }
+        let differences = role.verify(&mut rank.comm, &mut *arrays, (number + turn) as u64)?;
+        let (op, root) = (output::list(case.op), output::list(case.root));
+        let setting = format!("{placement}, op {op}, root {root}, {memory:?}");
+        verdict = verdict.and(judge(&differences, &setting));
     }
     rank::agree(&mut rank.comm, verdict)
+}
+
+/// Runs a case among the even ranks and among the odd ones, each in reverse order.
+fn check_split(rank: &mut Rank, case: Case, number: usize) -> Result<()> {
+    let (me, ranks) = (rank.comm.rank(), rank.comm.size());
+    let color = me % 2;
+    let group = rank.comm.split(color, ranks - me)?;
+    let found = (group.rank(), group.size());
+    let expected = ((ranks - 1 - me) / 2, (ranks - color).div_ceil(2));
+    let why = format!("its rank and size in its group are {found:?}, expected {expected:?}");
+    let placed = (found == expected).then_some(());
+    rank::agree(&mut rank.comm, placed.ok_or(failure::with_code(failure::WRONG_RESULT, why)))?;
+
+    let case = Case { ranks: group.size(), root: case.root.map(|it| it % group.size()), ..case };
+    let world = mem::replace(&mut rank.comm, group);
+    // Each group has its own data, so that a message from the other one shows.
+    let verdict = check_blocking(rank, case, number + color);
+    let closed = mem::replace(&mut rank.comm, world).close();
+    let verdict = verdict.and_then(|()| Ok(closed?));
+    rank::agree(&mut rank.comm, verdict.with_context(|| format!("in group {color}")))
+}
+
+fn judge(Differences { count, first }: &Differences, setting: &str) -> Result<()> {
+    first.first().map_or(Ok(()), |first| {
+        let why = format!("{count} wrong ({setting}); {first}");
+        Err(failure::with_code(failure::WRONG_RESULT, why))
+    })
 }

@@ -1,15 +1,18 @@
 //! `ibcomm check`.
 
 mod claim;
+mod entries;
 mod expression;
 mod matrix;
+mod overlap;
 
 use anyhow::{Result, ensure};
 use ibcomm::internal::parse_size;
 use ibcomm::{Communicator, DataType, Op};
 
-use crate::collective::{Case, Collective};
-use crate::memory::{Array, Shape};
+use crate::case::Case;
+use crate::collective::Collective;
+use crate::memory::{Array, Memory};
 use crate::rank::{self, Choice, JobArgs, Rank};
 use crate::{element, failure, output};
 use claim::Claim;
@@ -35,10 +38,10 @@ pub struct Args {
     /// sum, prod, min, max, avg, and, or or xor
     #[arg(short, long, default_value = "sum", conflicts_with = "matrix")]
     op: Op,
-    /// Check every algorithm and type at awkward lengths, with broadcast, send and receive
+    /// Check every collective and algorithm at awkward lengths, with messages and groups
     #[arg(long, conflicts_with_all = ["Single", "memory"])]
     matrix: bool,
-    /// Keep the matrix to a few megabytes in all, for slow links
+    /// Keep the matrix short, for slow links
     #[arg(long, conflicts_with = "Single")]
     quick: bool,
     /// Run only these cases of the matrix: ring/f32/1021, or all of ring/f32 or ring
@@ -50,7 +53,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 struct Single {
-    /// auto, ring, rabenseifner, doubling or direct
+    /// auto, ring, rabenseifner, doubling, direct, circulant, tree or hierarchical
     #[arg(required = false, required_unless_present = "matrix")]
     algorithm: Choice,
     /// The size of each rank's buffer, in bytes or as 4k, 1.5G and so on
@@ -76,17 +79,17 @@ pub fn run(args: &Args) -> Result<u8> {
         "{size} bytes are no whole number of {data_type}, which has {element_size}"
     );
     let len = size / element_size;
-    let case = Case { collective: Collective::Allreduce, data_type, len, op: Some(op), root: None };
+    let case = Case { op: Some(op), ..Case::new(Collective::Allreduce, job.ranks, data_type, len) };
     let claim =
         claim::parse(claim::Setting { data_type, op, len, ranks: job.ranks }, init, expect)?;
-    let shape = Shape { data_type, lens: [len, 0], memory: args.job.memory };
     job.run(Communicator::builder().algorithm(algorithm.0), |rank| {
-        check(rank, &case, shape, &*claim)
+        check(rank, &case, args.job.memory, &*claim)
     })
 }
 
-fn check(rank: &mut Rank, case: &Case, shape: Shape, claim: &dyn Claim) -> Result<()> {
-    let mut arrays = rank.alloc(shape)?;
+fn check(rank: &mut Rank, case: &Case, memory: Memory, claim: &dyn Claim) -> Result<()> {
+    let role = case.role(rank.comm.rank(), true);
+    let mut arrays = rank.alloc(role.shape(memory))?;
     let links = output::list(rank.links()?);
     let (me, comm) = (rank.comm.rank(), &mut rank.comm);
 
@@ -94,8 +97,8 @@ fn check(rank: &mut Rank, case: &Case, shape: Shape, claim: &dyn Claim) -> Resul
     let written = arrays.write(Array::Input, &mut |bytes| filled = claim.fill(me, bytes));
     rank::agree(comm, filled.and(written))?;
 
-    let calls = case.part(comm, true).calls;
-    arrays.repeat(comm, &calls, 1)?;
+    arrays.repeat(comm, &role.call, 1)?;
+    let algorithm = comm.stats().last_algorithm;
 
     let verdict = arrays.read(Array::Input).and_then(|result| {
         let differences = claim.compare(me, result)?;
@@ -106,7 +109,7 @@ fn check(rank: &mut Rank, case: &Case, shape: Shape, claim: &dyn Claim) -> Resul
     rank::agree(comm, verdict)?;
 
     let Case { len, data_type, .. } = case;
-    let (op, algorithm) = (output::list(case.op), output::list(case.algorithm(comm)));
+    let (op, algorithm) = (output::list(case.op), output::list(algorithm));
     let (ranks, device) = (comm.size(), rank.place.name());
     let line = format!(
         "ok: {op} of {len} {data_type} by {algorithm}; ranks: {ranks}; links: {links}; device: {device}"

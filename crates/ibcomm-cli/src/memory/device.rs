@@ -61,11 +61,11 @@ macro_rules! device {
             fn repeat(
                 &mut self,
                 comm: &mut Communicator,
-                calls: &[Call],
+                call: &Call,
                 times: u32,
             ) -> Result<Duration> {
                 let ([input, output], stream) = (&mut self.arrays, self.session.stream());
-                repeat!(comm, comm.on(stream), input, output, calls, times)
+                repeat!(comm, comm.on(stream), input, output, call, times)
             }
         }
     };

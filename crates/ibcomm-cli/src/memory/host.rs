@@ -45,8 +45,8 @@ impl<T: Element> Arrays for HostArrays<T> {
         Ok(bytemuck::cast_slice(&self.0[array as usize]))
     }
 
-    fn repeat(&mut self, comm: &mut Communicator, calls: &[Call], times: u32) -> Result<Duration> {
+    fn repeat(&mut self, comm: &mut Communicator, call: &Call, times: u32) -> Result<Duration> {
         let [input, output] = self.0.each_mut().map(|array| &mut array[..]);
-        repeat!(comm, comm, input, output, calls, times)
+        repeat!(comm, comm, input, output, call, times)
     }
 }

@@ -11,6 +11,8 @@ use anyhow::{Context, Result};
 use ibcomm::{Communicator, DataType, Op};
 use serde::Serialize;
 
+use crate::collective::Collective;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Device {
@@ -35,14 +37,17 @@ pub enum Array {
     Output,
 }
 
-/// One call of the library. What reads one array and writes another reads the input.
-#[derive(Clone, Copy, Debug)]
-pub enum Call {
-    Allreduce { op: Op, into: Array },
-    Broadcast { root: usize, array: Array },
-    Send { to: usize },
-    Recv { from: usize, into: Array },
-    Barrier,
+/// One call of the library. It ignores the arguments that its collective lacks.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub collective: Collective,
+    pub in_place: bool,
+    /// The lengths of uneven parts. The second list is what an alltoall receives.
+    pub counts: Option<[Vec<usize>; 2]>,
+    pub op: Op,
+    pub root: usize,
+    pub to: usize,
+    pub from: usize,
 }
 
 /// The type and lengths of a rank's arrays.
@@ -61,30 +66,64 @@ pub trait Arrays {
 
     fn read(&mut self, array: Array) -> Result<&[u8]>;
 
-    /// Makes `calls` so many times over, and returns how long that took.
-    fn repeat(&mut self, comm: &mut Communicator, calls: &[Call], times: u32) -> Result<Duration>;
+    /// Makes `call` so many times over, and returns how long that took.
+    fn repeat(&mut self, comm: &mut Communicator, call: &Call, times: u32) -> Result<Duration>;
 }
 
 /// The body of [`Arrays::repeat`]. Host and device calls have the same names, but share no trait.
 macro_rules! repeat {
-    ($comm:ident, $target:expr, $input:ident, $output:ident, $calls:ident, $times:ident) => {{
-        use $crate::memory::Array::{Input, Output};
+    ($comm:ident, $target:expr, $input:ident, $output:ident, $call:ident, $times:ident) => {{
+        use $crate::collective::Collective::*;
+        let &Call { collective, in_place, ref counts, op, root, to, from } = $call;
         let start = std::time::Instant::now();
         for _ in 0..$times {
-            for &call in $calls {
-                match call {
-                    Call::Allreduce { op, into: Input } => $target.allreduce_in_place($input, op),
-                    Call::Allreduce { op, into: Output } => {
-                        $target.allreduce(&*$input, $output, op)
-                    }
-                    Call::Broadcast { root, array: Input } => $target.broadcast($input, root),
-                    Call::Broadcast { root, array: Output } => $target.broadcast($output, root),
-                    Call::Send { to } => $target.send(&*$input, to),
-                    Call::Recv { from, into: Input } => $target.recv($input, from),
-                    Call::Recv { from, into: Output } => $target.recv($output, from),
-                    Call::Barrier => $comm.barrier(),
-                }?;
-            }
+            match (collective, counts, in_place) {
+                (Allreduce, _, false) => $target.allreduce(&*$input, $output, op),
+                (Allreduce, _, true) => $target.allreduce_in_place($input, op),
+                (Broadcast, _, false) => $target.broadcast($output, root),
+                (Broadcast, _, true) => $target.broadcast($input, root),
+                (Reduce, _, false) => $target.reduce(&*$input, $output, op, root),
+                (Reduce, _, true) => $target.reduce_in_place($input, op, root),
+                (ReduceScatter, None, false) => $target.reduce_scatter(&*$input, $output, op),
+                (ReduceScatter, None, true) => $target.reduce_scatter_in_place($input, op),
+                (ReduceScatter, Some([counts, _]), false) => {
+                    $target.reduce_scatter_uneven(&*$input, $output, counts, op)
+                }
+                (ReduceScatter, Some([counts, _]), true) => {
+                    $target.reduce_scatter_uneven_in_place($input, counts, op)
+                }
+                (Allgather, None, false) => $target.allgather(&*$input, $output),
+                (Allgather, None, true) => $target.allgather_in_place($input),
+                (Allgather, Some([counts, _]), false) => {
+                    $target.allgather_uneven(&*$input, $output, counts)
+                }
+                (Allgather, Some([counts, _]), true) => {
+                    $target.allgather_uneven_in_place($input, counts)
+                }
+                (Alltoall, None, false) => $target.alltoall(&*$input, $output),
+                (Alltoall, None, true) => $target.alltoall_in_place($input),
+                (Alltoall, Some([sent, received]), _) => {
+                    $target.alltoall_uneven(&*$input, $output, sent, received)
+                }
+                (Gather, None, false) => $target.gather(&*$input, $output, root),
+                (Gather, None, true) => $target.gather_in_place($input, root),
+                (Gather, Some([counts, _]), false) => {
+                    $target.gather_uneven(&*$input, $output, counts, root)
+                }
+                (Gather, Some([counts, _]), true) => {
+                    $target.gather_uneven_in_place($input, counts, root)
+                }
+                (Scatter, None, false) => $target.scatter(&*$input, $output, root),
+                (Scatter, None, true) => $target.scatter_in_place($input, root),
+                (Scatter, Some([counts, _]), false) => {
+                    $target.scatter_uneven(&*$input, $output, counts, root)
+                }
+                (Scatter, Some([counts, _]), true) => {
+                    $target.scatter_uneven_in_place($input, counts, root)
+                }
+                (Sendrecv, ..) => $target.sendrecv(&*$input, $output, to, from),
+                (Barrier, ..) => $comm.barrier(),
+            }?;
         }
         Ok(start.elapsed())
     }};
