@@ -61,5 +61,17 @@ fn sendrecv_goes_round_the_ring() {
     let ranks = run("sendrecv", 3, |command| command);
     assert_all(&ranks, 0, "");
     assert_eq!(ranks[0].text, "the message went through ranks [0, 1, 2]\n");
-    assert_all(&run("sendrecv", 1, |command| command), 1, "needs two ranks or more");
+    assert_all(&run("sendrecv", 1, |command| command), 0, "went through ranks [0]");
+}
+
+#[test]
+fn halo_matches_a_serial_run() {
+    for size in [1, 2, 5] {
+        let ranks = run("halo", size, |command| command);
+        assert_all(&ranks, 0, "");
+        assert_eq!(
+            ranks[0].text,
+            format!("after 100 steps, all {size}000 cells match a serial run\n")
+        );
+    }
 }

@@ -33,7 +33,13 @@ fn the_table_has_the_columns_of_nccl_tests() {
     assert_eq!((&rows[1][..5], rows[1].len()), (&["64", "32", "f16", "max", "-1"][..], 13));
     assert_eq!((rows[1][8], rows[1][12]), ("0", "0"));
     let kernels = format!("# kernels: {}\n", ibcomm_reduce::instruction_set());
-    for line in ["# links: shm\n", "# device: cpu\n", &kernels, "# Out of bounds values : 0 OK\n"] {
+    for line in [
+        "# links: shm\n",
+        "# device: cpu\n",
+        "# algorithms: ",
+        &kernels,
+        "# Out of bounds values : 0 OK\n",
+    ] {
         assert!(table.contains(line) && table.contains("# Avg bus bandwidth    : "), "{table}");
     }
     assert!(succeeds("bench -e 8 -c 0").contains("N/A"));
@@ -68,11 +74,42 @@ fn the_other_collectives_are_right() {
     let broadcast = document("broadcast -b 100k -e 100k -r all --ranks 3");
     assert_eq!(column(&broadcast, "root"), json!([0, 1, 2]));
     assert_sound(&broadcast, 1.0);
-    for ranks in 2..=4 {
+    let reduce = document("reduce -b 100k -e 100k -r all -o max --ranks 3 --algorithm tree");
+    assert_eq!(column(&reduce, "algorithm"), json!(["tree", "tree", "tree"]));
+    assert_sound(&reduce, 1.0);
+    for ranks in 1..=3 {
         assert_sound(&document(&format!("SendRecv -e 1M -f 128 --ranks {ranks}")), 1.0);
     }
     assert_eq!(column(&document("barrier"), "size"), json!([0]));
     assert_sound(&document("-e 8 --ranks 1"), 0.0);
+}
+
+#[test]
+fn parts_are_counted_as_in_nccl_tests() {
+    for name in ["reduce-scatter", "all_gather", "AllToAll", "gather -r 1", "scatter -r 2"] {
+        for memory in ["slice", "buffer"] {
+            let all = document(&format!("{name} -b 10 -e 100k -f 100 --ranks 3 --memory {memory}"));
+            assert_eq!(column(&all, "size"), json!([0, 960, 99_984]), "{name}");
+            assert_eq!(column(&all, "count"), json!([0, 80, 8332]), "{name}");
+            assert!(all["rows"][2]["algorithm"].is_string(), "{all}");
+            assert_sound(&all, 2.0 / 3.0);
+        }
+    }
+}
+
+#[test]
+fn counters_are_those_of_one_call() {
+    let line = "allgather -b 3k -e 3k --ranks 3 --algorithm ring --counters";
+    let all = document(line);
+    for placement in ["out_of_place", "in_place"] {
+        let counters = &all["rows"][0][placement]["counters"];
+        let count = |key: &str| counters[key].as_f64().unwrap();
+        assert_eq!((count("sent_bytes"), count("work_requests")), (2048.0, 0.0), "{all}");
+        assert!(count("messages") >= 2.0, "{all}");
+    }
+    let table = succeeds(&format!("bench -n 3 {line}"));
+    assert!(table.matches(" messages, 2048 B sent, ").count() == 2, "{table}");
+    assert!(document("-e 8")["rows"][0]["in_place"].get("counters").is_none());
 }
 
 #[test]
@@ -95,11 +132,10 @@ fn bad_arguments_are_refused() {
         ("-n 0", "--iters"),
         ("-d f8", "unknown data type"),
         ("-d int32 -o avg", "avg is not defined on i32"),
-        ("--algorithm tree", "direct, or auto"),
+        ("--algorithm star", "hierarchical, or auto"),
         ("-g 8", "use --ranks"),
         ("--ranks 0", "from 1 to 4096"),
         ("broadcast -r 2", "the ranks are 0 to 1"),
-        ("sendrecv --ranks 1", "at least 2 ranks"),
         ("--device cuda --memory buffer", "host memory"),
         ("-e 1000000T", "no memory for an array"),
     ] {

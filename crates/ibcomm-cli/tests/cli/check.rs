@@ -7,7 +7,9 @@ fn passes(arguments: &str) {
 
 #[test]
 fn every_algorithm_gives_the_sum() {
-    for algorithm in ["ring", "rabenseifner", "doubling", "Direct"] {
+    for algorithm in
+        ["ring", "rabenseifner", "doubling", "Direct", "circulant", "tree", "hierarchical"]
+    {
         let line =
             succeeds(&format!("check {algorithm} 100k i*np+p i*np*np+np*(np-1)/2 --ranks 4"));
         let by = algorithm.to_lowercase();
@@ -70,7 +72,7 @@ fn a_result_that_is_wrong_on_one_rank_exits_5_on_all() {
 fn bad_arguments_are_refused() {
     for (arguments, words) in [
         ("ring 64 1", "<EXPECT>"),
-        ("tree 64 1 2", "unknown algorithm"),
+        ("star 64 1 2", "unknown algorithm"),
         ("ring 6 1 2", "6 bytes are no whole number of i32"),
         ("ring 64 1 2 -d f32 -o xor", "xor is not defined on f32"),
         ("ring 64 rank 2", "INIT \"rank\": rank is none of the variables"),
@@ -93,7 +95,18 @@ fn the_matrix_passes_on_each_link() {
         let cases: Vec<_> = report.lines().filter_map(|line| line.strip_prefix("ok ")).collect();
         assert!(report.contains(&format!("# links: {link}\n")), "{report}");
         assert!(report.ends_with(&format!("# {} cases, 0 failed\n", cases.len())), "{report}");
-        for case in ["ring/f32/1021", "direct/bf16/0", "broadcast/ring/u8/1", "sendrecv/u8/32769"] {
+        for case in [
+            "ring/f32/1021",
+            "direct/bf16/0",
+            "broadcast/ring/u8/1",
+            "sendrecv/u8/32769",
+            "allgather/circulant/uneven/u8/62",
+            "alltoall/direct/uneven/u8/1",
+            "scatter/doubling/u8/0",
+            "tags/u8/32769",
+            "nonblocking/u8/61",
+            "split/alltoall/u8/1021",
+        ] {
             assert!(cases.contains(&case), "{report}");
         }
     }

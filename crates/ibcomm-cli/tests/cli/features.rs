@@ -31,7 +31,8 @@ fn check_device(device: &str, hidden: &[(&str, &str)]) {
     let table = run("bench -e 1M -f 128 -n 2 -d bf16").stdout;
     assert!(table.contains(&format!("# device: {device}:0 ")), "{table}");
     run("check ring 1M i*np+p i*np*np+np*(np-1)/2 --ranks 3");
-    run("check --matrix --quick --only direct/f16,broadcast/ring,sendrecv");
+    run("check --matrix --quick --only direct/f16,broadcast/ring,sendrecv,split");
+    run("check --matrix --quick --only reduce_scatter/ring,alltoall,gather/direct --ranks 3");
     crate::fails(&format!("bench -e 100T --device {device}"), 3, "out of memory");
 
     // One rank on the device and one on the host; then the same, but the device is missing.

@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod features;
+mod plan;
 mod program;
 mod run;
 
