@@ -37,6 +37,8 @@ mod exchange;
 mod link;
 mod loop_link;
 mod shm;
+#[cfg(feature = "_simulation")]
+mod simulated;
 mod tcp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
@@ -55,4 +57,6 @@ pub mod internal {
     pub use crate::exchange::{Exchange, PeerFault};
     pub use crate::loop_link::LoopLink;
     pub use crate::shm::{Answer, DeviceLoans, DeviceReader, Offer, can_read_own_memory};
+    #[cfg(feature = "_simulation")]
+    pub use crate::simulated::{Conditions, Fabric, Medium};
 }

@@ -65,5 +65,7 @@ pub use stats::Stats;
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
+    #[cfg(any(test, feature = "_simulation"))]
+    pub use crate::engine::simulation::{Cluster, Row, Sweep};
     pub use crate::settings::{parse_duration, parse_size};
 }

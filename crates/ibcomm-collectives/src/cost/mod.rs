@@ -10,7 +10,7 @@ mod tally;
 
 use std::sync::Arc;
 
-pub use self::prices::Network;
+pub use self::prices::{COPY, Network, Prices, REDUCED_BYTE};
 use self::tally::{Cuts, Tally};
 use crate::shape::{Widths, window};
 use crate::{Algorithm, Collective, Layout};

@@ -9,24 +9,27 @@ pub enum Network {
     Tcp,
 }
 
+/// What one kind of link costs.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Prices {
+pub struct Prices {
     /// The latency of a message.
-    pub(super) round: f64,
+    pub round: f64,
     /// How long a message keeps a rank from the next.
-    pub(super) message: f64,
-    pub(super) byte: f64,
+    pub message: f64,
+    /// How long a byte occupies an adapter, or within a host the rank that takes it.
+    pub byte: f64,
     /// What a byte costs more, for each doubling of the peers that send to one rank at once.
-    pub(super) incast: f64,
+    pub incast: f64,
 }
 
 /// The cost of one byte of a reduction's operands and result, or of a copy's source and target.
-pub(super) const REDUCED_BYTE: f64 = 0.02;
+pub const REDUCED_BYTE: f64 = 0.02;
 /// The cost of starting one copy.
-pub(super) const COPY: f64 = 20.0;
+pub const COPY: f64 = 20.0;
 
 impl Network {
-    pub(super) fn prices(self) -> Prices {
+    /// What its links cost.
+    pub fn prices(self) -> Prices {
         match self {
             Self::SharedMemory => Prices { round: 250.0, message: 60.0, byte: 0.1, incast: 0.0 },
             Self::Verbs => Prices { round: 2e3, message: 250.0, byte: 0.08, incast: 0.1 },

@@ -15,6 +15,8 @@ mod peers;
 mod planner;
 mod progress;
 mod ranges;
+#[cfg(any(test, feature = "_simulation"))]
+pub(crate) mod simulation;
 mod track;
 mod wait;
 mod workshop;

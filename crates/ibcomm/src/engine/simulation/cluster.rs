@@ -1,0 +1,83 @@
+//! The machines that are simulated.
+
+use std::sync::Arc;
+
+use ibcomm_collectives::internal::{CostModel, Network, REDUCED_BYTE};
+use ibcomm_collectives::{Algorithm, Layout};
+use ibcomm_transport::LinkKind;
+use ibcomm_transport::internal::{Conditions, Medium};
+
+use crate::engine::planner::{PlanOptions, Planner};
+
+/// Two more switches lie between rails of different numbers.
+const RAIL_CHANGE: f64 = 600.0;
+
+/// Hosts, their rails, and the kind of link between them.
+pub struct Cluster {
+    /// Each rank's host and rail.
+    pub(super) places: Vec<(usize, usize)>,
+    layout: Arc<Layout>,
+    remote: Network,
+}
+
+impl Cluster {
+    /// Like hosts, filled one after the other. Over TCP a host has one rail, whatever `rails` says.
+    pub fn uniform(hosts: usize, seats: usize, rails: usize, is_tcp: bool) -> Self {
+        let rails = if is_tcp { 1 } else { rails.min(seats) };
+        let place = |rank: usize| (rank / seats, rank % seats * rails / seats);
+        let remote = if is_tcp { Network::Tcp } else { Network::Verbs };
+        Self::new((0..hosts * seats).map(place).collect(), remote)
+    }
+
+    pub(super) fn new(places: Vec<(usize, usize)>, remote: Network) -> Self {
+        Self { layout: Arc::new(Layout::new(places.iter().copied())), places, remote }
+    }
+
+    pub(super) fn ranks(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Every rank's planner.
+    pub(super) fn planners(
+        &self,
+        forced: Option<Algorithm>,
+        chunk_size: Option<usize>,
+    ) -> Vec<Planner> {
+        let model = CostModel::new(self.layout.clone(), Network::SharedMemory, self.remote);
+        let options = PlanOptions { forced, chunk_size, ..PlanOptions::default() };
+        let planner = |rank| Planner::new(rank, self.layout.clone(), model.clone(), options);
+        (0..self.ranks()).map(planner).collect()
+    }
+
+    /// The network on a quiet day, carrying only lengths.
+    pub(super) fn conditions(&self) -> Conditions {
+        Conditions {
+            local: medium(Network::SharedMemory),
+            remote: medium(self.remote),
+            rail_change: RAIL_CHANGE,
+            copied_byte: 2.0 * REDUCED_BYTE,
+            is_erratic: false,
+            carries_bytes: false,
+        }
+    }
+}
+
+/// It shares its prices with the cost model, but none of its formulas.
+fn medium(network: Network) -> Medium {
+    let (kind, room, longest_copy, lends_from) = match network {
+        Network::SharedMemory => (LinkKind::Shm, 1 << 20, 32 << 10, 4 << 10),
+        Network::Verbs => (LinkKind::Verbs, 1 << 20, 64 << 10, 8 << 10),
+        Network::Tcp => (LinkKind::Tcp, 4 << 20, 512 << 10, usize::MAX),
+    };
+    let prices = network.prices();
+    Medium {
+        kind,
+        latency: prices.round,
+        overhead: prices.message / 2.0,
+        byte: prices.byte,
+        slots: if network == Network::Tcp { usize::MAX } else { 64 },
+        room,
+        longest: [longest_copy, 512 << 10],
+        lends_from,
+    }
+}
