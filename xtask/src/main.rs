@@ -14,6 +14,7 @@ mod process;
 mod release;
 mod selection;
 mod setup;
+mod simulate;
 mod softroce;
 mod table;
 mod test;
@@ -38,6 +39,12 @@ enum Task {
     Test(test::Args),
     /// Run the matrix and the examples across hosts: emulated ones, or your own
     TestCluster(cluster::Args),
+    /// Time every algorithm on a simulated cluster, and check what `auto` takes
+    Simulate(simulate::Args),
+    /// Time allreduce on two ranks, paired with the installed MPI's
+    BenchPeers(cluster::peer_bench::Args),
+    /// Time allreduce between namespace hosts on shaped links, beside a plain TCP stream
+    BenchNetwork(cluster::network_bench::Args),
     /// Run a command in emulated hosts that have a real verbs device
     Softroce(softroce::Args),
     /// Pack the programs and tests for a node that has no Rust and no network
@@ -61,6 +68,9 @@ fn main() -> ExitCode {
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),
         Task::TestCluster(args) => cluster::run(&args),
+        Task::Simulate(args) => simulate::run(&args).map(|()| ExitCode::SUCCESS),
+        Task::BenchPeers(args) => cluster::peer_bench::run(&args).map(|()| ExitCode::SUCCESS),
+        Task::BenchNetwork(args) => cluster::network_bench::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Softroce(args) => softroce::run(&args),
         Task::CheckRelease(args) => release::run(&args),
         Task::Bundle(args) => bundle::run(&args).map(|()| ExitCode::SUCCESS),
