@@ -1,7 +1,5 @@
 //! `ibcomm check --matrix`: many cases in one start of the ranks.
 
-use std::mem;
-
 use anyhow::{Context, Result};
 use ibcomm::internal::parse_size;
 use ibcomm::{Algorithm, Builder, Communicator};
@@ -34,7 +32,7 @@ pub fn run(job: &Job, is_quick: bool, only: &[String]) -> Result<u8> {
         }
         builder
     };
-    job.run(builder(entries[0].algorithm), |rank| check_all(rank, &entries, &builder))
+    job.run(builder(None), |rank| check_all(rank, &entries, &builder))
 }
 
 fn check_all(
@@ -47,40 +45,47 @@ fn check_all(
 
     let is_first = rank.comm.rank() == 0;
     let print = |line: String| if is_first { output::print(line) } else { Ok(true) };
-    let (mut algorithm, mut failed) = (entries[0].algorithm, 0);
-    for entry @ Entry { name, .. } in entries {
-        // A communicator's algorithm is fixed.
-        if entry.algorithm != algorithm {
-            algorithm = entry.algorithm;
-            mem::replace(&mut rank.comm, builder(algorithm).build()?).close()?;
+    let mut failed = 0;
+    for entries in entries.chunk_by(|a, b| a.algorithm == b.algorithm) {
+        // A communicator's algorithm is fixed. Verdicts travel on the rank's own, which is quicker
+        // and is not the one on trial.
+        let mut comm = builder(entries[0].algorithm).build()?;
+        for entry @ Entry { name, .. } in entries {
+            let Err(error) = check(rank, &mut comm, entry) else {
+                print(format!("ok {name}"))?;
+                continue;
+            };
+            print(format!("FAILED {name}: {error:#}"))?;
+            failed += 1;
+            if failure::code(&error) != failure::WRONG_RESULT {
+                return Err(error).with_context(|| format!("case {name}"));
+            }
         }
-        let Err(error) = check(rank, entry) else {
-            print(format!("ok {name}"))?;
-            continue;
-        };
-        print(format!("FAILED {name}: {error:#}"))?;
-        failed += 1;
-        if failure::code(&error) != failure::WRONG_RESULT {
-            return Err(error).with_context(|| format!("case {name}"));
-        }
+        comm.close()?;
     }
     let total = format!("{} cases, {failed} failed", entries.len());
     rank.print(format_args!("# {total}"))?;
     if failed == 0 { Ok(()) } else { Err(failure::shared(failure::WRONG_RESULT, total)) }
 }
 
-fn check(rank: &mut Rank, &Entry { manner, case, number, .. }: &Entry) -> Result<()> {
+fn check(rank: &mut Rank, comm: &mut Communicator, entry: &Entry) -> Result<()> {
+    let &Entry { manner, case, number, .. } = entry;
     let differences = match manner {
-        Manner::Blocking => return check_blocking(rank, case, number),
-        Manner::Split => return check_split(rank, case, number),
-        Manner::Tags => overlap::tags(&mut rank.comm, case.len, number as u64)?,
-        Manner::Requests => overlap::requests(&mut rank.comm, case.len, number as u64)?,
+        Manner::Blocking => return check_blocking(rank, comm, case, number),
+        Manner::Split => return check_split(rank, comm, case, number),
+        Manner::Tags => overlap::tags(comm, case.len, number as u64)?,
+        Manner::Requests => overlap::requests(comm, case.len, number as u64)?,
     };
     rank::agree(&mut rank.comm, judge(&differences, "on the host"))
 }
 
 /// Runs a case out of place and in place.
-fn check_blocking(rank: &mut Rank, case: Case, number: usize) -> Result<()> {
+fn check_blocking(
+    rank: &mut Rank,
+    comm: &mut Communicator,
+    case: Case,
+    number: usize,
+) -> Result<()> {
     let mut verdict = Ok(());
     let placements = [(false, "out of place"), (true, "in place")];
     for (in_place, placement) in
@@ -88,11 +93,11 @@ fn check_blocking(rank: &mut Rank, case: Case, number: usize) -> Result<()> {
     {
         let turn = number + usize::from(in_place);
         // All ranks have slices, or all have buffers, or they differ.
-        let memory = [Memory::Slice, Memory::Buffer][[0, 1, rank.comm.rank() % 2][turn % 3]];
-        let role = case.role(rank.comm.rank(), in_place);
-        let mut arrays = rank.alloc(role.shape(memory))?;
+        let memory = [Memory::Slice, Memory::Buffer][[0, 1, comm.rank() % 2][turn % 3]];
+        let role = case.role(comm.rank(), in_place);
+        let mut arrays = rank::agree(&mut rank.comm, rank.place.alloc(comm, role.shape(memory)))?;
 
-        let differences = role.verify(&mut rank.comm, &mut *arrays, (number + turn) as u64)?;
+        let differences = role.verify(comm, &mut *arrays, (number + turn) as u64)?;
         let (op, root) = (output::list(case.op), output::list(case.root));
         let setting = format!("{placement}, op {op}, root {root}, {memory:?}");
         verdict = verdict.and(judge(&differences, &setting));
@@ -101,10 +106,10 @@ fn check_blocking(rank: &mut Rank, case: Case, number: usize) -> Result<()> {
 }
 
 /// Runs a case among the even ranks and among the odd ones, each in reverse order.
-fn check_split(rank: &mut Rank, case: Case, number: usize) -> Result<()> {
-    let (me, ranks) = (rank.comm.rank(), rank.comm.size());
+fn check_split(rank: &mut Rank, comm: &mut Communicator, case: Case, number: usize) -> Result<()> {
+    let (me, ranks) = (comm.rank(), comm.size());
     let color = me % 2;
-    let group = rank.comm.split(color, ranks - me)?;
+    let mut group = comm.split(color, ranks - me)?;
     let found = (group.rank(), group.size());
     let expected = ((ranks - 1 - me) / 2, (ranks - color).div_ceil(2));
     let why = format!("its rank and size in its group are {found:?}, expected {expected:?}");
@@ -112,12 +117,9 @@ fn check_split(rank: &mut Rank, case: Case, number: usize) -> Result<()> {
     rank::agree(&mut rank.comm, placed.ok_or(failure::with_code(failure::WRONG_RESULT, why)))?;
 
     let case = Case { ranks: group.size(), root: case.root.map(|it| it % group.size()), ..case };
-    let world = mem::replace(&mut rank.comm, group);
     // Each group has its own data, so that a message from the other one shows.
-    let verdict = check_blocking(rank, case, number + color);
-    let closed = mem::replace(&mut rank.comm, world).close();
-    let verdict = verdict.and_then(|()| Ok(closed?));
-    rank::agree(&mut rank.comm, verdict.with_context(|| format!("in group {color}")))
+    check_blocking(rank, &mut group, case, number + color)?;
+    Ok(group.close()?)
 }
 
 fn judge(Differences { count, first }: &Differences, setting: &str) -> Result<()> {
