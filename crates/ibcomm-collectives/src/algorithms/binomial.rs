@@ -13,7 +13,7 @@ fn parent_of(position: usize) -> usize {
 
 /// The farthest child heads the largest subtree, and is served first.
 pub(super) fn tree(layout: &Layout, root: usize) -> Tree {
-    Tree::default().with(&layout.host_order_from(root), parent_of)
+    Tree::default().with(&layout.host_order_from(root), parent_of).lopsided()
 }
 
 /// One rank's place in the tree. The part of the rank at a position is the block of that number.

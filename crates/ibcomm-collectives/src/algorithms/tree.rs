@@ -10,6 +10,8 @@ use crate::{Collective, Layout, Place, Plan, Source};
 pub(super) struct Tree {
     /// Each child with its parent. A parent serves the child that was added last first.
     edges: Vec<(usize, usize)>,
+    /// Whether children are ready one after the other, so that each is best folded as it comes.
+    is_lopsided: bool,
 }
 
 impl Tree {
@@ -17,6 +19,10 @@ impl Tree {
     pub(super) fn with(mut self, ranks: &[usize], parent_of: impl Fn(usize) -> usize) -> Self {
         self.edges.extend((1..ranks.len()).map(|child| (ranks[child], ranks[parent_of(child)])));
         self
+    }
+
+    pub(super) fn lopsided(self) -> Self {
+        Self { is_lopsided: true, ..self }
     }
 
     pub(super) fn attach(&mut self, child: usize, parent: usize) {
@@ -48,8 +54,16 @@ impl Tree {
     }
 
     fn reduce(&self, plan: &mut Plan, rank: usize, block: usize) {
-        let children = self.children(rank).map(|child| Source::peer(child, self.subtotal(child)));
-        let sources = [Source::local(Place::Input)].into_iter().chain(children);
+        let source = |child| Source::peer(child, self.subtotal(child));
+        let children: Vec<Source> = self.children(rank).map(source).collect();
+        let (early, late) =
+            children.split_at(if self.is_lopsided { children.len().saturating_sub(1) } else { 0 });
+        let mut own = Source::local(Place::Input);
+        for &child in early {
+            plan.reduce(block..block + 1, [own, child], Place::Partial);
+            own = Source::local(Place::Partial);
+        }
+        let sources = [own].into_iter().chain(late.iter().copied());
         let Some(parent) = self.parent(rank) else {
             return plan.reduce(block..block + 1, sources, Place::Output);
         };

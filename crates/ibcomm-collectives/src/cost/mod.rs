@@ -10,7 +10,7 @@ mod tally;
 
 use std::sync::Arc;
 
-pub use self::prices::{COPY, Network, Prices, REDUCED_BYTE};
+pub use self::prices::{COPY, Network, Prices, RAIL_CHANGE, REDUCED_BYTE};
 use self::tally::{Cuts, Tally};
 use crate::shape::{Widths, window};
 use crate::{Algorithm, Collective, Layout};
@@ -61,6 +61,8 @@ struct Estimate {
     hosts: usize,
     seats: usize,
     crowd: f64,
+    /// Whether a host's ranks use several adapters.
+    has_rails: bool,
     bytes: f64,
     /// How many times wider a partial result is than an element.
     wide: f64,
@@ -110,6 +112,7 @@ impl CostModel {
             hosts: self.layout.hosts(),
             seats: self.seats,
             crowd: self.crowd as f64,
+            has_rails: self.crowd < self.seats,
             bytes: demand.bytes as f64,
             wide: partial as f64,
             tally: Tally::new(self.local.prices(), self.remote.prices(), chunk),
@@ -134,6 +137,11 @@ impl CostModel {
 }
 
 impl Estimate {
+    /// Whether ranks that are `distance` apart in host order may be on different rails.
+    fn changes_rail(&self, distance: usize) -> bool {
+        self.has_rails && !distance.is_multiple_of(self.seats)
+    }
+
     /// How many ranks share an adapter when all send `distance` ahead in host order, or zero if
     /// there is one host.
     fn crowd_at(&self, distance: usize) -> f64 {

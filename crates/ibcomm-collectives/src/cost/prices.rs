@@ -14,7 +14,7 @@ pub enum Network {
 pub struct Prices {
     /// The latency of a message.
     pub round: f64,
-    /// How long a message keeps a rank from the next.
+    /// How long a message keeps its sender and its receiver busy, half each.
     pub message: f64,
     /// How long a byte occupies an adapter, or within a host the rank that takes it.
     pub byte: f64,
@@ -26,14 +26,16 @@ pub struct Prices {
 pub const REDUCED_BYTE: f64 = 0.02;
 /// The cost of starting one copy.
 pub const COPY: f64 = 20.0;
+/// The latency of the further switches that lie between rails of different numbers.
+pub const RAIL_CHANGE: f64 = 600.0;
 
 impl Network {
     /// What its links cost.
     pub fn prices(self) -> Prices {
         match self {
             Self::SharedMemory => Prices { round: 250.0, message: 60.0, byte: 0.1, incast: 0.0 },
-            Self::Verbs => Prices { round: 2e3, message: 250.0, byte: 0.08, incast: 0.1 },
-            Self::Tcp => Prices { round: 15e3, message: 5e3, byte: 0.4, incast: 0.2 },
+            Self::Verbs => Prices { round: 2e3, message: 250.0, byte: 0.08, incast: 0.005 },
+            Self::Tcp => Prices { round: 15e3, message: 5e3, byte: 0.4, incast: 0.05 },
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The costs of the collectives with a root, and of trees.
 
-use super::tally::Hop;
+use super::tally::{Flow, Hop};
 use super::{Counts, Estimate, ceil_log2};
 use crate::{Algorithm, Collective};
 
@@ -17,8 +17,8 @@ impl Estimate {
     /// `bytes` to each of `children`, or from each if the collective `reduces`.
     fn edges(&self, bytes: f64, children: usize, reduces: bool) -> Hop {
         match reduces {
-            true => Hop::of(bytes * self.wide).each(children).converging().folded(),
-            false => Hop::of(bytes).each(children),
+            true => Hop::of(bytes * self.wide).each(children).converging().folded().only(Flow::In),
+            false => Hop::of(bytes).each(children).only(Flow::Out),
         }
     }
 
@@ -27,7 +27,9 @@ impl Estimate {
         self.tally.path(self.hosts - 1, hop.among(1.0));
         self.tally.path(self.ranks - self.hosts, hop);
         self.tally.load(usize::from(self.seats > 1), hop);
-        self.tally.load(usize::from(self.hosts > 1), hop.among(1.0));
+        // The busiest rank folds what comes from its host, or else what comes from another.
+        let reduced = if self.seats > 1 { 0.0 } else { hop.reduced };
+        self.tally.load(usize::from(self.hosts > 1), Hop { reduced, ..hop.among(1.0) });
         let sent = if hops > 1 { hop.bytes } else { self.bytes };
         Counts { rounds: hops, sent, peers: hops.min(2), blocks: 1 }
     }
@@ -39,9 +41,11 @@ impl Estimate {
         let (mut total, mut largest) = (0.0, 0.0f64);
         for distance in (0..levels).map(|level| 1 << level) {
             let bytes = if has_parts { subtree(distance) } else { self.bytes };
-            let crowd = if self.hosts > 1 && distance >= self.seats { 1.0 } else { 0.0 };
+            // Some of a subtree's parts may be on another host, though its head is not.
+            let farthest = if has_parts { 2 * distance - 1 } else { distance };
+            let crowd = if self.hosts > 1 && farthest >= self.seats { 1.0 } else { 0.0 };
             let hop = self.edges(bytes, 1, self.collective.reduces()).among(crowd);
-            self.tally.rounds(1, hop);
+            self.tally.rounds(1, hop.across_rails(self.changes_rail(distance)));
             (total, largest) = (total + bytes, largest.max(bytes));
         }
         let sent = match self.collective {
@@ -67,9 +71,9 @@ impl Estimate {
         let converges = matches!(self.collective, Collective::Reduce(_) | Collective::Gather(_));
         let [near, far] = [self.seats - 1, self.ranks - self.seats].map(|peers| {
             let hop = Hop::of(edge).each(peers);
-            if converges { hop.converging() } else { hop }
+            if converges { hop.converging().only(Flow::In) } else { hop.only(Flow::Out) }
         });
-        self.tally.mixed_round(near, far.among(1.0));
+        self.tally.mixed_round(near, far.among(1.0).across_rails(self.has_rails));
         Counts { rounds, sent, peers, blocks }
     }
 
@@ -91,9 +95,15 @@ impl Estimate {
             let between = self.edges(half, nodes.min(3) - 1, is_up).among(crowd);
             self.tally.path(usize::from(is_rooted), self.edges(half, 2, is_up).among(crowd));
             self.tally.path(levels, between);
-            self.tally.path(local_levels, self.edges(half, local_children, is_up));
-            self.tally.load(1, self.edges(half, 2, is_up).among(crowd));
-            self.tally.load(voices, self.edges(half, local_children, is_up));
+            let within = self.edges(half, local_children, is_up);
+            self.tally.path(local_levels, within);
+            // A speaker folds its host's children together with those on other hosts, and ranks
+            // with the same place in both trees serve both.
+            let folds = voices * levels + (voices - 1) * local_levels;
+            self.tally.fetch(if is_up { folds } else { 0 }, within);
+            // A rank has two children in one tree, and a parent in each.
+            self.tally.load(1, self.edges(half, 2, is_up).only(Flow::Both).among(crowd));
+            self.tally.load(if is_up { voices } else { 2 }, within);
             counts.rounds += usize::from(is_rooted) + levels + local_levels;
             counts.sent += match is_up {
                 true if seats == 1 || !is_rooted => half * (1.0 + self.wide),

@@ -43,8 +43,9 @@ impl Estimate {
         let mut counts =
             Counts { rounds: 0, sent: 0.0, peers: hops.min(2), blocks: circle.members };
         let reducing = circle.block * (circle.first_width + (hops - 1) as f64 * self.wide);
+        let (up, own) = (Hop::of(reducing / hops as f64), circle.block * circle.first_width);
         let phases =
-            [(reduces, Hop::of(reducing / hops as f64).folded()), (moves, Hop::of(circle.block))];
+            [(reduces, Hop { reduced: 2.0 * up.bytes + own, ..up }), (moves, Hop::of(circle.block))];
         for (_, hop) in phases.into_iter().filter(|&(is_run, _)| is_run) {
             let far = hop.among(circle.crowd.unwrap_or(1.0));
             let crossings = if self.hosts > 1 { self.hosts.min(hops) } else { 0 };
@@ -73,7 +74,9 @@ impl Estimate {
             let crowd = circle.crowd.unwrap_or_else(|| self.crowd_at(blocks.start));
             // An allreduce's blocks wrap round on some ranks, which takes a second message.
             let wraps = self.collective == Collective::Allreduce && blocks.len() > 1;
-            let hop = |width: f64| Hop::of(blocks.len() as f64 * circle.block * width).among(crowd);
+            let changes_rail = circle.crowd.is_none() && self.changes_rail(blocks.start);
+            let bytes = blocks.len() as f64 * circle.block;
+            let hop = |width: f64| Hop::of(bytes * width).among(crowd).across_rails(changes_rail);
             let width = if blocks.end == members { circle.first_width } else { self.wide };
             for hop in [reduces.then(|| hop(width).folded()), moves.then(|| hop(1.0))]
                 .into_iter()
@@ -105,6 +108,8 @@ impl Estimate {
             let ends_at_a_pair = halves || self.ranks - corners > corners / 2;
             (counts.rounds, counts.sent) = (1 + usize::from(ends_at_a_pair), self.bytes);
         }
+        // Wide partial results take short windows, in which few chunks overlap.
+        let idle = if self.wide > 1.0 { 1.0 } else { 0.5 };
         for dimension in 0..dimensions {
             let share = if halves { self.bytes / (2 << dimension) as f64 } else { self.bytes };
             // Past a power of two, even the first exchange carries partial results, and pairs
@@ -115,10 +120,11 @@ impl Estimate {
             } else {
                 self.crowd_across(1 << dimension)
             };
+            let changes_rail = self.changes_rail(if is_paired { 1 } else { 1 << dimension });
             let hops = [Hop::of(share * width).folded(), Hop::of(share)];
             for hop in &hops[..1 + usize::from(halves)] {
-                match hop.among(crowd).one_of(dimensions) {
-                    within if crowd == 0.0 => self.tally.outer_round(within),
+                match hop.among(crowd).across_rails(changes_rail).one_of(dimensions) {
+                    within if crowd == 0.0 => self.tally.outer_round(within, idle),
                     between => self.tally.rounds(1, between),
                 }
                 counts.rounds += 1;
@@ -131,9 +137,10 @@ impl Estimate {
     /// A round in which each rank sends a block to every other, and `reduces` what it gets.
     pub(super) fn all_to_all(&mut self, reduces: bool) {
         let block = Hop::of(self.bytes / self.ranks as f64);
-        let reduced = if reduces { (self.ranks + 1) as f64 * block.bytes } else { 0.0 };
-        let far = block.each(self.ranks - self.seats).converging().among(self.crowd);
-        self.tally.mixed_round(Hop { reduced, ..block.each(self.seats - 1).converging() }, far);
+        let fold = |hop: Hop, own: f64| Hop { reduced: if reduces { hop.bytes + own } else { 0.0 }, ..hop };
+        let near = fold(block.each(self.seats - 1).converging(), 2.0 * block.bytes);
+        let far = fold(block.each(self.ranks - self.seats).converging(), 0.0);
+        self.tally.mixed_round(near, far.among(self.crowd).across_rails(self.has_rails));
     }
 
     fn direct(&mut self) -> Counts {
@@ -149,7 +156,8 @@ impl Estimate {
         let mut moved = 0;
         for skip in (0..rounds).map(|bit| 1 << bit) {
             let parts = bruck_moved(self.ranks, skip);
-            self.tally.rounds(1, Hop::of(parts as f64 * part).among(self.crowd_at(skip)));
+            let hop = Hop::of(parts as f64 * part).among(self.crowd_at(skip));
+            self.tally.rounds(1, hop.across_rails(self.changes_rail(skip)));
             moved += parts;
         }
         self.tally.copies(moved + self.ranks - 1, part);
@@ -174,8 +182,14 @@ impl Estimate {
         let within = Hop::of(share).each(neighbours).converging();
         for hop in [within.folded(), within].into_iter().filter(|_| neighbours > 0) {
             match is_ring {
-                true => self.tally.rounds(1, Hop { messages: neighbours * self.hosts, ..hop }),
-                false => self.tally.outer_round(hop),
+                true => {
+                    // The ring waits only for the first block, and is followed only by the last.
+                    let part = 1.0 / self.hosts as f64;
+                    let block = Hop { bytes: hop.bytes * part, reduced: hop.reduced * part, ..hop };
+                    self.tally.path(1, block);
+                    self.tally.load(self.hosts, block);
+                }
+                false => self.tally.outer_round(hop, 1.0),
             }
         }
         Counts {

@@ -1,7 +1,21 @@
 //! Adds up an algorithm's longest path and its busiest rank's load, and makes a time of the two.
 
-use super::prices::{COPY, Prices, REDUCED_BYTE};
+use super::prices::{COPY, Prices, RAIL_CHANGE, REDUCED_BYTE};
 use crate::shape::OPEN_WINDOWS;
+
+/// Within a host, a message of this many bytes is lent, and costs its sender no copy.
+const SHORTEST_LOAN: f64 = 4096.0;
+/// The part of a round's latency that an adapter can fill with other ranks' messages.
+const STAGGER: f64 = 0.75;
+
+/// Which way a rank's messages go.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Flow {
+    /// It takes in as many as it sends.
+    Both,
+    In,
+    Out,
+}
 
 /// What one rank does in one round, on one kind of link.
 #[derive(Clone, Copy)]
@@ -16,12 +30,33 @@ pub(super) struct Hop {
     pub(super) reduced: f64,
     /// How many doublings of the peers that send to it at once.
     pub(super) incast: f64,
+    pub(super) flow: Flow,
+    pub(super) changes_rail: bool,
+    /// Whether the ranks behind an adapter have fallen out of step, as they do over many rounds.
+    pub(super) is_staggered: bool,
 }
 
 impl Hop {
     /// One message within a host.
     pub(super) fn of(bytes: f64) -> Self {
-        Self { crowd: 0.0, messages: 1, bytes, reduced: 0.0, incast: 0.0 }
+        Self {
+            crowd: 0.0,
+            messages: 1,
+            bytes,
+            reduced: 0.0,
+            incast: 0.0,
+            flow: Flow::Both,
+            changes_rail: false,
+            is_staggered: false,
+        }
+    }
+
+    pub(super) fn only(self, flow: Flow) -> Self {
+        Self { flow, ..self }
+    }
+
+    pub(super) fn across_rails(self, changes_rail: bool) -> Self {
+        Self { changes_rail, ..self }
     }
 
     pub(super) fn among(self, crowd: f64) -> Self {
@@ -40,7 +75,7 @@ impl Hop {
 
     /// As one of `rounds` that each have another peer, and that overlap at their ends.
     pub(super) fn one_of(self, rounds: usize) -> Self {
-        Self { incast: if rounds > 1 { 0.25 } else { 0.0 }, ..self }
+        Self { incast: if rounds > 1 { 0.75 } else { 0.0 }, is_staggered: rounds > 1, ..self }
     }
 
     /// With what arrives folded into a block of the rank's own.
@@ -83,30 +118,57 @@ impl Tally {
         if hop.crowd > 0.0 { self.remote } else { self.local }
     }
 
-    /// The time that the hop's bytes take on the rank's processor and on its adapter.
+    /// The time that the hop's bytes take on the busiest processor and on its adapter.
     fn work(&self, hop: Hop) -> (f64, f64) {
         let prices = self.prices(hop);
         let per_byte = prices.byte * (1.0 + prices.incast * hop.incast);
+        let one = hop.bytes / hop.messages.max(1) as f64;
+        let copied = (hop.messages as f64 * one.min(SHORTEST_LOAN)) * 2.0 * REDUCED_BYTE;
         let handling = hop.reduced * REDUCED_BYTE + hop.bytes / self.chunk_bytes * prices.message;
-        match hop.bytes * per_byte {
-            moving if hop.crowd > 0.0 => (handling, moving * hop.crowd),
-            moving => (handling + moving, 0.0),
+        match hop.flow {
+            _ if hop.crowd > 0.0 => (handling, hop.bytes * per_byte * hop.crowd),
+            // Within a host each receiver fetches its own bytes.
+            Flow::Out => (handling + copied + one * per_byte, 0.0),
+            _ => (handling + hop.bytes * per_byte, 0.0),
         }
+    }
+
+    /// How long the hop's messages keep the rank busy, whatever their length.
+    fn overhead(&self, hop: Hop) -> f64 {
+        let ends = if hop.flow == Flow::Both { 1.0 } else { 0.5 };
+        hop.messages as f64 * ends * self.prices(hop).message
     }
 
     /// Adds `rounds` of `hop` to the longest path.
     pub(super) fn path(&mut self, rounds: usize, hop: Hop) {
-        if hop.messages > 0 {
-            let (prices, (processor, adapter)) = (self.prices(hop), self.work(hop));
-            self.latency += rounds as f64 * (prices.round + hop.messages as f64 * prices.message);
-            self.serial += rounds as f64 * (processor + adapter);
+        if hop.messages == 0 {
+            return;
         }
+        let (prices, (processor, adapter)) = (self.prices(hop), self.work(hop));
+        let detour = if hop.changes_rail && hop.crowd > 0.0 { RAIL_CHANGE } else { 0.0 };
+        let (flight, messages) = (prices.round + detour + prices.message, hop.messages as f64);
+        let others = (messages - 1.0) * prices.message / 2.0;
+        // A reduction takes none of its messages until the last has come.
+        let (before, after) = match (hop.flow, hop.reduced > 0.0) {
+            (Flow::In, true) => (0.0, others),
+            (Flow::Both, true) => (others, others),
+            _ => (others.max(self.overhead(hop) - flight), 0.0),
+        };
+        self.latency += rounds as f64 * (before + flight + after);
+
+        // The adapter works while the rank handles its other messages, and while others' fly.
+        let own = adapter / hop.crowd.max(1.0);
+        let idle = before + if hop.is_staggered { STAGGER * prices.round } else { 0.0 };
+        let adapter = (adapter - idle).max(own / messages);
+        // A message of many chunks is worked on as it arrives.
+        let chunks = (hop.bytes / messages / self.chunk_bytes).max(1.0);
+        self.serial += rounds as f64 * (processor.max(adapter) + processor.min(adapter) / chunks);
     }
 
     /// Adds `rounds` of `hop` to the busiest rank's load.
     pub(super) fn load(&mut self, rounds: usize, hop: Hop) {
         let (processor, adapter) = self.work(hop);
-        self.overhead += (rounds * hop.messages) as f64 * self.prices(hop).message;
+        self.overhead += rounds as f64 * self.overhead(hop);
         self.processor += rounds as f64 * processor;
         self.adapter += rounds as f64 * adapter;
     }
@@ -117,11 +179,16 @@ impl Tally {
         self.load(rounds, hop);
     }
 
-    /// Adds a round within a host that opens or closes each window. Its link carries windows in
-    /// order, so the adapter idles for about half of it.
-    pub(super) fn outer_round(&mut self, hop: Hop) {
+    /// Adds a round within a host that opens or closes each window. Its links carry windows in
+    /// order, so the adapter idles for this `part` of it.
+    pub(super) fn outer_round(&mut self, hop: Hop, part: f64) {
         self.rounds(1, hop);
-        self.adapter += self.work(hop).0 / 2.0;
+        self.adapter += self.work(hop).0 * part;
+    }
+
+    /// Adds to the longest path the bytes of a hop whose messages are there when they are needed.
+    pub(super) fn fetch(&mut self, rounds: usize, hop: Hop) {
+        self.serial += rounds as f64 * self.work(hop).0;
     }
 
     /// Adds a round in which a rank talks within its host while it talks to others.
@@ -131,8 +198,10 @@ impl Tally {
         }
         self.rounds(1, far);
         self.load(1, near);
-        self.latency += near.messages as f64 * self.local.message;
-        self.serial += (self.work(near).0 - self.work(far).1).max(0.0);
+        self.latency += self.overhead(near);
+        // A reduction touches nothing until its last operand has come.
+        let overlap = if near.reduced > 0.0 { 0.0 } else { self.work(far).1 };
+        self.serial += (self.work(near).0 - overlap).max(0.0);
     }
 
     /// Adds copies of `bytes` each, which nothing overlaps.
@@ -148,8 +217,9 @@ impl Tally {
     pub(super) fn nanoseconds(&self, cuts: Cuts) -> f64 {
         let processor = self.processor + (cuts.windows - 1.0) * self.overhead;
         let first = self.latency + self.serial / cuts.chunks;
-        let rest = processor.max(self.adapter) * (1.0 - 1.0 / cuts.chunks);
+        let bottleneck = processor.max(self.adapter);
+        let rest = bottleneck * (1.0 - 1.0 / cuts.chunks);
         let trips = if cuts.is_round_trip { cuts.windows / OPEN_WINDOWS as f64 } else { 1.0 };
-        (first + rest).max(first * trips)
+        (first + rest).max(first * trips).max(bottleneck)
     }
 }

@@ -14,9 +14,12 @@ use crate::{
 
 pub(super) struct SimulatedLink {
     fabric: Fabric,
+    peer: usize,
     outbound: usize,
     inbound: usize,
     is_local: bool,
+    /// How many messages have had their credit.
+    credited: Ticket,
     counters: LinkCounters,
 }
 
@@ -34,7 +37,8 @@ impl SimulatedLink {
         let [outbound, inbound] = network.open(rank, peer);
         let is_local = network.is_local(outbound);
         drop(network);
-        Self { fabric, outbound, inbound, is_local, counters: LinkCounters::default() }
+        let counters = LinkCounters::default();
+        Self { fabric, peer, outbound, inbound, is_local, credited: 0, counters }
     }
 
     fn take(&self, network: &mut Network, len: usize) -> Result<(), LinkError> {
@@ -61,9 +65,8 @@ impl Link for SimulatedLink {
 
     unsafe fn send(&mut self, message: &Outgoing) -> Result<Option<Moved>, LinkError> {
         let network = &mut *self.fabric.network();
-        let (medium, now) = (network.medium(self.is_local), network.now());
-        let channel = &mut network.channels[self.outbound];
-        channel.collect_credits(now);
+        self.credited = network.collect_credits(self.outbound);
+        let (medium, channel) = (network.medium(self.is_local), &network.channels[self.outbound]);
         if channel.debts.len() >= medium.slots || channel.owed_bytes >= medium.room {
             return Ok(None);
         }
@@ -93,10 +96,10 @@ impl Link for SimulatedLink {
 
     fn send_is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError> {
         let mut network = self.fabric.network();
-        let now = network.now();
-        let channel = &mut network.channels[self.outbound];
-        channel.collect_credits(now);
-        Ok(ticket <= channel.credited)
+        if let [_, true] = network.news_from(self.peer) {
+            self.credited = network.collect_credits(self.outbound);
+        }
+        Ok(ticket <= self.credited)
     }
 
     fn flush(&mut self) -> Result<bool, LinkError> {
@@ -105,6 +108,7 @@ impl Link for SimulatedLink {
 
     fn peek(&mut self) -> Result<Option<Incoming>, LinkError> {
         let network = self.fabric.network();
+        let [true, _] = network.news_from(self.peer) else { return Ok(None) };
         let next = network.channels[self.inbound].next(network.now());
         Ok(next.map(|next| Incoming { stamp: next.stamp, len: next.rest().len() }))
     }

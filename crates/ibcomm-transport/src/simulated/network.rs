@@ -7,9 +7,9 @@ use fastrand::Rng;
 
 use super::channel::{Channel, Message, push_sparingly};
 use super::{Conditions, Medium};
+use crate::Ticket;
 
-/// A pass over very many links is slow to simulate. A rank with more than this many therefore
-/// sleeps until an eighth as many things have happened, or all that are under way.
+/// A pass over more links than this is slow to simulate, so such a rank takes its news in batches.
 const MANY_LINKS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,9 +30,6 @@ struct Rank {
     clock: f64,
     links: usize,
     is_asleep: bool,
-    /// The news that is under way, and that has come since its last turn.
-    awaited: usize,
-    unseen: usize,
 }
 
 pub(super) struct Network {
@@ -41,6 +38,9 @@ pub(super) struct Network {
     pub(super) channels: Vec<Channel>,
     /// For each link that only one end has opened, the first of its two channels.
     half_open: HashMap<(usize, usize), usize>,
+    /// By rank and peer, when the next message and the next credit arrive. A rank polls its links
+    /// far more often than it uses them, and this keeps its polls within the cache.
+    due: Vec<[f64; 2]>,
     ranks: Vec<Rank>,
     /// When each rail is free to send, and to receive.
     adapters: Vec<[f64; 2]>,
@@ -62,6 +62,7 @@ impl Network {
             random: Rng::with_seed(seed),
             channels: Vec::new(),
             half_open: HashMap::new(),
+            due: vec![[f64::INFINITY; 2]; places.len().pow(2)],
             ranks: places.iter().map(rank).collect(),
             adapters: vec![[0.0; 2]; adapters.len()],
             events: (0..places.len()).map(|rank| Reverse((0, Event::Turn(rank as u32)))).collect(),
@@ -80,6 +81,27 @@ impl Network {
         let channel = |(from, to)| Channel { from, to, ..Channel::default() };
         self.channels.extend([(rank, peer), (peer, rank)].map(channel));
         [first, first + 1]
+    }
+
+    /// Whether the rank whose turn it is has a message from `peer`, and whether it has a credit.
+    pub(super) fn news_from(&self, peer: usize) -> [bool; 2] {
+        self.due[self.running * self.ranks.len() + peer].map(|time| time <= self.now())
+    }
+
+    /// Must follow every change to the oldest message or debt of a channel.
+    pub(super) fn refresh(&mut self, channel: usize) {
+        let (Channel { from, to, messages, debts, .. }, ranks) =
+            (&self.channels[channel], self.ranks.len());
+        self.due[to * ranks + from][0] = messages.front().map_or(f64::INFINITY, |it| it.arrival);
+        self.due[from * ranks + to][1] = debts.front().map_or(f64::INFINITY, |debt| debt.1);
+    }
+
+    /// Takes in the credits that have arrived, and returns how many have in all.
+    pub(super) fn collect_credits(&mut self, channel: usize) -> Ticket {
+        let now = self.now();
+        self.channels[channel].collect_credits(now);
+        self.refresh(channel);
+        self.channels[channel].credited
     }
 
     pub(super) fn is_local(&self, channel: usize) -> bool {
@@ -121,7 +143,6 @@ impl Network {
 
     /// Makes sure that `rank` has a turn at or after `time`.
     pub(super) fn notify(&mut self, rank: usize, time: f64) {
-        self.ranks[rank].awaited += 1;
         self.schedule(time, Event::News(rank as u32));
     }
 
@@ -136,10 +157,10 @@ impl Network {
             let free = &mut self.adapters[self.ranks[from].adapter][0];
             let departure = free.max(now);
             *free = departure + message.len as f64 * self.conditions.remote.byte;
-            self.ranks[to].awaited += 1;
             self.schedule(departure + latency, Event::Reach(channel as u32));
         }
         push_sparingly(&mut self.channels[channel].messages, message);
+        self.refresh(channel);
     }
 
     /// Sends the credits of the messages that the receiver no longer needs.
@@ -154,10 +175,11 @@ impl Network {
             let sender = channel.from;
             self.notify(sender, arrival);
         }
+        self.refresh(index);
     }
 
-    fn reach(&mut self, channel: usize, time: f64) {
-        let channel = &mut self.channels[channel];
+    fn reach(&mut self, index: usize, time: f64) {
+        let channel = &mut self.channels[index];
         let message = &mut channel.messages[(channel.reached - channel.taken) as usize];
         channel.reached += 1;
         let free = &mut self.adapters[self.ranks[channel.to].adapter][1];
@@ -165,38 +187,37 @@ impl Network {
         message.arrival = *free;
         let (arrival, news) = (*free, Event::News(channel.to as u32));
         self.schedule(arrival, news);
+        self.refresh(index);
+    }
+
+    /// When a sleeping rank acts on news that comes `now`. One with many links lets more gather:
+    /// for as long as a pass over them takes, or a hundredth of the time so far, or half of the
+    /// time for which its rail has enough to send.
+    fn waking_time(&self, rank: usize, now: f64) -> f64 {
+        let Rank { links, clock, adapter, .. } = self.ranks[rank];
+        let round = links as f64 * self.conditions.remote.overhead;
+        let backlog = self.adapters[adapter][0] - now - round;
+        let delay = (round / 16.0).max(now / 100.0).max(backlog / 2.0);
+        clock.max(if links > MANY_LINKS { now + delay } else { now })
     }
 
     pub(super) fn next_turn(&mut self) -> Option<usize> {
         loop {
             let Reverse((time, event)) = self.events.pop()?;
             let time = f64::from_bits(time);
-            let index = match event {
-                Event::Reach(channel) => {
-                    self.reach(channel as usize, time);
-                    continue;
-                }
-                Event::News(index) => {
-                    let rank = &mut self.ranks[index as usize];
-                    (rank.awaited, rank.unseen) = (rank.awaited - 1, rank.unseen + 1);
-                    let enough = if rank.links > MANY_LINKS { rank.links / 8 } else { 1 };
-                    if !rank.is_asleep || (rank.unseen < enough && rank.awaited > 0) {
-                        continue;
+            match event {
+                Event::Reach(channel) => self.reach(channel as usize, time),
+                Event::News(rank) => {
+                    if std::mem::take(&mut self.ranks[rank as usize].is_asleep) {
+                        self.schedule(self.waking_time(rank as usize, time), Event::Turn(rank));
                     }
-                    rank.is_asleep = false;
-                    let busy_until = rank.clock;
-                    if busy_until > time {
-                        self.schedule(busy_until, Event::Turn(index));
-                        continue;
-                    }
-                    index
                 }
-                Event::Turn(index) => index,
-            };
-            self.running = index as usize;
-            let rank = &mut self.ranks[self.running];
-            (rank.clock, rank.unseen) = (time, 0);
-            return Some(self.running);
+                Event::Turn(rank) => {
+                    self.running = rank as usize;
+                    self.ranks[self.running].clock = time;
+                    return Some(self.running);
+                }
+            }
         }
     }
 

@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 
-use ibcomm_collectives::internal::{CostModel, Network, REDUCED_BYTE};
+use ibcomm_collectives::internal::{CostModel, Network, RAIL_CHANGE, REDUCED_BYTE};
 use ibcomm_collectives::{Algorithm, Layout};
 use ibcomm_transport::LinkKind;
 use ibcomm_transport::internal::{Conditions, Medium};
 
 use crate::engine::planner::{PlanOptions, Planner};
-
-/// Two more switches lie between rails of different numbers.
-const RAIL_CHANGE: f64 = 600.0;
 
 /// Hosts, their rails, and the kind of link between them.
 pub struct Cluster {

@@ -94,3 +94,17 @@ fn ranks_share_their_rail() {
     let ratio = time(1) / time(2);
     assert!((1.8..2.1).contains(&ratio), "{ratio}");
 }
+
+#[test]
+fn auto_is_within_a_tenth_of_the_best() {
+    for cluster in [Cluster::uniform(8, 4, 4, false), Cluster::uniform(4, 1, 1, true)] {
+        for (operation, _) in collectives(Op::Sum, 0) {
+            let name = Operation::NAMES[operation.index()];
+            let mut sweep = Sweep::new(&cluster, name, DataType::F32, 1).unwrap();
+            for bytes in [256, 64 << 10, 16 << 20] {
+                let row = sweep.measure(bytes).unwrap().expect("each rank has an element");
+                assert!(row.ratio <= 1.1, "{name} on {} ranks: {row:?}", cluster.ranks());
+            }
+        }
+    }
+}
