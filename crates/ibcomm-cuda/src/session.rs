@@ -1,18 +1,17 @@
 //! A GPU, a stream and memory, for programs with no CUDA code of their own.
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cust::stream::{Stream, StreamFlags};
-use ibcomm_staging::internal::{Device, DevicePtr, RawMemory};
-use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, OwnedDeviceMemory};
+use ibcomm_staging::internal::{Device, RawMemory, allocate_memory};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
 
 use crate::Cuda;
 use crate::context::gpu_count;
 use crate::driver::{Failure, call, failed, sys};
 use crate::gpu::Gpu;
-use crate::memory::{OwnedMemory, device_ptr};
+use crate::memory::OwnedMemory;
 
 /// One GPU and a stream on it. Its methods work on any thread, and need no current context.
 #[derive(Debug)]
@@ -45,14 +44,14 @@ impl Session {
 
     /// Allocates `len` elements, all zero.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Memory<T>, DeviceError> {
-        let mut memory = Memory { owned: None, len, element: PhantomData };
-        let bytes = len.saturating_mul(size_of::<T>());
-        if bytes > 0 {
-            let address = memory.owned.insert(OwnedMemory::new(&self.gpu.context, bytes)?).address;
+        let zeroed = |bytes| {
+            let memory = OwnedMemory::new(&self.gpu.context, bytes)?;
             // SAFETY: the range is the new allocation, which outlives `run`.
-            self.run(|stream| unsafe { call!(cuMemsetD8Async(address, 0, bytes, stream)) })?;
-        }
-        Ok(memory)
+            self.run(|stream| unsafe { call!(cuMemsetD8Async(memory.address, 0, bytes, stream)) })?;
+            Ok(memory)
+        };
+        // SAFETY: it allocates that many bytes on a GPU.
+        unsafe { allocate_memory(len, zeroed) }
     }
 
     /// Copies `from` to device memory of the same length, and waits until it is there.
@@ -108,37 +107,4 @@ impl Session {
 }
 
 /// Device memory from [`Session::alloc`], which is freed when dropped. It may outlive the session.
-#[derive(Debug)]
-pub struct Memory<T> {
-    owned: Option<OwnedMemory>,
-    len: usize,
-    element: PhantomData<T>,
-}
-
-impl<T> Memory<T> {
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
-
-impl<T: Pod> DeviceMemory<Cuda> for Memory<T> {
-    type Element = T;
-}
-
-impl<T: Pod> DeviceMemoryMut<Cuda> for Memory<T> {}
-
-impl<T: Pod + Send> OwnedDeviceMemory<Cuda> for Memory<T> {}
-
-// SAFETY: it owns the range.
-unsafe impl<T: Pod> RawMemory<Cuda> for Memory<T> {
-    fn range(&self) -> Result<(DevicePtr, usize), DeviceError> {
-        let (address, bytes) = self.owned.as_ref().map_or((0, 0), |it| (it.address, it.len));
-        Ok((device_ptr(address), bytes))
-    }
-}
+pub type Memory<T> = ibcomm_staging::Memory<Cuda, T>;

@@ -1,11 +1,10 @@
 //! A device, a queue and memory, for programs with no OpenCL code of their own.
 
-use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use ibcomm_staging::internal::{Allocation, Device, DevicePtr, RawMemory};
-use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut, OwnedDeviceMemory};
+use ibcomm_staging::internal::{Device, DevicePtr, allocate_memory};
+use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
 use opencl3::command_queue::CommandQueue;
 use opencl3::event::Event;
 
@@ -44,10 +43,8 @@ impl Session {
 
     /// Allocates `len` elements, all zero.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Memory<T>, DeviceError> {
-        let bytes = len.saturating_mul(size_of::<T>());
-        // OpenCL has no empty buffers.
-        let owned = (bytes > 0).then(|| OwnedMemory::new(&self.accelerator, bytes, bytes));
-        Ok(Memory { owned: owned.transpose()?, len, element: PhantomData })
+        // SAFETY: it makes a writable buffer of that many bytes.
+        unsafe { allocate_memory(len, |bytes| OwnedMemory::new(&self.accelerator, bytes, bytes)) }
     }
 
     /// Copies `from` to device memory of the same length, and waits until it is there.
@@ -98,37 +95,4 @@ impl Session {
 }
 
 /// Device memory from [`Session::alloc`], which is freed when dropped. It may outlive the session.
-#[derive(Debug)]
-pub struct Memory<T> {
-    owned: Option<OwnedMemory>,
-    len: usize,
-    element: PhantomData<T>,
-}
-
-impl<T> Memory<T> {
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether there are no elements.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
-
-impl<T: Pod> DeviceMemory<OpenCl> for Memory<T> {
-    type Element = T;
-}
-
-impl<T: Pod> DeviceMemoryMut<OpenCl> for Memory<T> {}
-
-impl<T: Pod + Send> OwnedDeviceMemory<OpenCl> for Memory<T> {}
-
-// SAFETY: it owns the range.
-unsafe impl<T: Pod> RawMemory<OpenCl> for Memory<T> {
-    fn range(&self) -> Result<(DevicePtr, usize), DeviceError> {
-        let start = self.owned.as_ref().map(OwnedMemory::start).unwrap_or_default();
-        Ok((start, self.len * size_of::<T>()))
-    }
-}
+pub type Memory<T> = ibcomm_staging::Memory<OpenCl, T>;

@@ -25,12 +25,14 @@ mod device;
 mod error;
 mod inbound;
 mod ipc;
+mod memory;
 mod outbound;
 mod queues;
 mod stage;
 
 pub use caller::{DeviceMemory, DeviceMemoryMut, DeviceStream, OwnedDeviceMemory};
 pub use error::DeviceError;
+pub use memory::Memory;
 
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
@@ -38,6 +40,7 @@ pub mod internal {
     pub use crate::call::{DeviceCall, DeviceJob, StageFault};
     pub use crate::caller::{RawMemory, RawStream};
     pub use crate::device::*;
+    pub use crate::memory::allocate_memory;
     pub use crate::queues::After;
     pub use crate::stage::{Role, Stage, StageOptions};
 }
