@@ -18,6 +18,7 @@ const DRIVER_CALLS: &[&str] = &[
     "cuPointerGetAttributes",
     "cuIpc(GetMemHandle|OpenMemHandle_v2|CloseMemHandle)",
     "cuStream(CreateWithPriority|Destroy_v2|GetCtx|IsCapturing|Synchronize|WaitEvent)",
+    "cuThreadExchangeStreamCaptureMode",
     "cuEvent(Create|Destroy_v2|Query|Record)",
     "cuModule(LoadData|Unload|GetFunction)",
     "cuFuncGetAttribute",

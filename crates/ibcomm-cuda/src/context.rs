@@ -93,9 +93,13 @@ impl Drop for Context {
     }
 }
 
-/// Gives the thread its former context back when dropped.
+/// Gives the thread its former context and capture mode back when dropped.
+///
+/// While the application captures a graph on any stream, a thread in the default mode may not even
+/// query an event or wait for a stream: that call fails, and so does the capture.
 pub(crate) struct Entered<'a> {
     pushed: bool,
+    former_mode: sys::CUstreamCaptureMode,
     // The pointer keeps it on its thread.
     context: PhantomData<(&'a Context, *const ())>,
 }
@@ -114,13 +118,19 @@ impl Entered<'_> {
                 call!(cuCtxPushCurrent_v2(context))?;
             }
         }
-        Ok(Self { pushed: current != context, context: PhantomData })
+        let former_mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut entered = Self { pushed: current != context, former_mode, context: PhantomData };
+        // SAFETY: it only swaps a setting of this thread's.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut entered.former_mode)) }?;
+        Ok(entered)
     }
 }
 
 impl Drop for Entered<'_> {
     #[inline]
     fn drop(&mut self) {
+        // SAFETY: this undoes the swap in `new`, on the same thread.
+        let _ = unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut self.former_mode)) };
         if self.pushed {
             let mut popped = ptr::null_mut();
             // SAFETY: this pops what `new` pushed, on the same thread.

@@ -69,16 +69,9 @@ impl Queue for CudaQueue {
     unsafe fn wait_for(&mut self, stream: StreamHandle) -> Result<(), DeviceError> {
         let _entered = self.context.enter()?;
         let theirs = ptr::with_exposed_provenance_mut(stream.0);
-        let mut capture = sys::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the caller vouches for the stream.
-        unsafe { call!(cuStreamIsCapturing(theirs, &mut capture)) }?;
-        if capture != sys::CU_STREAM_CAPTURE_STATUS_NONE {
-            let why = "the stream is being captured, and a CUDA graph can't hold a collective";
-            return Err(DeviceError::InvalidArgument(why.into()));
-        }
         // A wait keeps the event's state as it is now, so the event stays free.
         let event = self.free_event();
-        // SAFETY: as above, and the event and this stream live as long as `self`.
+        // SAFETY: the caller vouches for its stream, and the rest live as long as `self`.
         unsafe {
             call!(cuEventRecord(event, theirs))?;
             Ok(call!(cuStreamWaitEvent(self.stream.0, event, 0))?)

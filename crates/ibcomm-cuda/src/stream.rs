@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
+use std::ptr;
 use std::sync::Arc;
 
 use cust::stream::Stream;
@@ -9,11 +10,41 @@ use ibcomm_staging::internal::{Device, RawStream, StreamHandle};
 use ibcomm_staging::{DeviceError, DeviceStream};
 
 use crate::Cuda;
+use crate::driver::{call, sys};
 use crate::gpu::Gpu;
 
 // `cuda.h` defines these with casts, which bindgen skips.
 const CU_STREAM_LEGACY: usize = 1;
 const CU_STREAM_PER_THREAD: usize = 2;
+
+/// Refuses a stream that is being captured. A call asks for its device before it begins, so the
+/// communicator stays usable.
+///
+/// # Safety
+///
+/// The stream must be a live one of `gpu`.
+unsafe fn unless_captured(
+    gpu: Arc<Gpu>,
+    stream: StreamHandle,
+) -> Result<Arc<dyn Device>, DeviceError> {
+    let (stream, mut status) =
+        (ptr::with_exposed_provenance_mut(stream.0), sys::CU_STREAM_CAPTURE_STATUS_NONE);
+    // SAFETY: the caller vouches for the stream.
+    let asked = gpu
+        .context
+        .enter()
+        .and_then(|_entered| unsafe { call!(cuStreamIsCapturing(stream, &mut status)) });
+    match asked {
+        Ok(()) if status == sys::CU_STREAM_CAPTURE_STATUS_NONE => Ok(gpu),
+        // That code means the default stream, while a stream that it would wait for is captured.
+        Err(failure) if failure.code != sys::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => {
+            Err(failure.into())
+        }
+        _ => Err(DeviceError::InvalidArgument(
+            "the stream is being captured, and a CUDA graph can't hold a collective".into(),
+        )),
+    }
+}
 
 impl DeviceStream<Cuda> for Stream {}
 
@@ -21,7 +52,7 @@ impl DeviceStream<Cuda> for Stream {}
 unsafe impl RawStream<Cuda> for Stream {
     fn device(&self) -> Result<Arc<dyn Device>, DeviceError> {
         // SAFETY: a `Stream` is live, and never a default stream.
-        Ok(unsafe { Gpu::of_stream(self.as_inner().cast()) }?)
+        unsafe { unless_captured(Gpu::of_stream(self.as_inner().cast())?, self.handle()) }
     }
 
     fn handle(&self) -> StreamHandle {
@@ -75,7 +106,8 @@ impl DeviceStream<Cuda> for ExternalStream<'_> {}
 // SAFETY: the constructors checked the stream's GPU, and their callers vouch for its lifetime.
 unsafe impl RawStream<Cuda> for ExternalStream<'_> {
     fn device(&self) -> Result<Arc<dyn Device>, DeviceError> {
-        Ok(self.gpu.clone())
+        // SAFETY: as for the whole implementation.
+        unsafe { unless_captured(self.gpu.clone(), self.handle()) }
     }
 
     fn handle(&self) -> StreamHandle {

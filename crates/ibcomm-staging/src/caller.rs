@@ -28,7 +28,8 @@ pub trait OwnedDeviceMemory<B>: DeviceMemory<B> + Send + 'static {}
 ///
 /// The handle must be a stream of the device, live for as long as `self` is borrowed.
 pub unsafe trait RawStream<B> {
-    /// The stream's device. While anyone holds it, the same one is returned, without allocating.
+    /// The stream's device, unless the stream can't take a call now. While anyone holds the
+    /// device, the same one is returned, without allocating.
     fn device(&self) -> Result<Arc<dyn Device>, DeviceError>;
 
     /// The driver's name for the stream.

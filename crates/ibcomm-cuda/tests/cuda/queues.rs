@@ -6,7 +6,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use ibcomm_cuda::ExternalStream;
-use ibcomm_cuda::cust::sys::{CUstream, CUstreamCaptureMode};
+use ibcomm_cuda::cust::sys::CUstream;
+use ibcomm_cuda::cust::sys::CUstreamCaptureMode_enum::CU_STREAM_CAPTURE_MODE_GLOBAL;
 use ibcomm_reduce::{DataType, Op};
 use ibcomm_staging::internal::{Mark, Queue, RawStream, StreamHandle};
 
@@ -147,20 +148,40 @@ fn the_stand_in_catches_a_removed_wait() {
     assert!((0..=255).any(|value| reads_stale(value, false)));
 }
 
-#[test]
-fn a_stream_that_is_being_captured_is_refused() {
-    let Some(rig) = Rig::new() else { return };
-    let (_context, theirs) = (rig.enter(), rig.session.stream().handle());
-    let mut queue = rig.device.queue().unwrap();
-    let (mode, mut graph) = (CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED, ptr::null_mut());
+/// Runs `body` while the session's stream is captured, in PyTorch's mode. The capture must survive.
+fn during_a_capture<T>(rig: &Rig, body: impl FnOnce() -> T) -> T {
+    let (_context, theirs) = (rig.enter(), raw(rig.session.stream().handle()));
     // SAFETY: the stream is live.
-    let refused = unsafe {
-        driver!(cuStreamBeginCapture_v2(raw(theirs), mode));
-        let refused = queue.wait_for(theirs);
-        driver!(cuStreamEndCapture(raw(theirs), &mut graph));
-        refused
-    };
-    assert_invalid(refused, "is being captured");
+    unsafe { driver!(cuStreamBeginCapture_v2(theirs, CU_STREAM_CAPTURE_MODE_GLOBAL)) };
+    let outcome = body();
+    // SAFETY: as above.
+    unsafe { driver!(cuStreamEndCapture(theirs, &mut ptr::null_mut())) };
+    outcome
+}
+
+#[test]
+fn a_stream_that_is_being_captured_is_refused_before_a_call_begins() {
+    let Some(rig) = Rig::new() else { return };
+    let (theirs, default) = (rig.session.stream(), ExternalStream::default_of(0).unwrap());
+    for refused in during_a_capture(&rig, || [theirs.device(), default.device()]) {
+        assert_invalid(refused, "is being captured");
+    }
+    assert!(theirs.device().is_ok() && default.device().is_ok());
+}
+
+#[test]
+fn queues_work_while_another_stream_is_captured() {
+    let Some(rig) = Rig::new() else { return };
+    let mut queue = rig.device.queue().unwrap();
+    let outcome = during_a_capture(&rig, || {
+        queue.mark().and_then(|_| queue.reached()).and_then(|_| queue.drain())
+    });
+    assert_eq!(outcome, Ok(()));
+
+    let (_context, mut mode) = (rig.enter(), CU_STREAM_CAPTURE_MODE_GLOBAL);
+    // SAFETY: it only swaps a setting of this thread's.
+    unsafe { driver!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+    assert_eq!(mode, CU_STREAM_CAPTURE_MODE_GLOBAL, "the thread's mode was left changed");
 }
 
 #[test]

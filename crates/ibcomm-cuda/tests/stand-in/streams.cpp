@@ -40,6 +40,8 @@ struct CUstream_st {
     bool is_default = false;
     bool destroyed = false;
     bool capturing = false;
+    bool captures_globally = false;
+    bool capture_is_spoilt = false;
     bool in_callback = false;
     uint64_t queued = 0;
     uint64_t finished = 0;
@@ -174,6 +176,19 @@ void await(Lock& lock, Position position) {
     scheduler().work_finished.wait(lock, [&] { return position.reached(); });
 }
 
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+// Whether a capture forbids this thread to wait or to query. If so, that capture fails too.
+bool spoils_a_capture() {
+    bool spoils = false;
+    for (const Stream& stream : scheduler().streams) {
+        if (stream->captures_globally && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL) {
+            spoils = stream->capture_is_spoilt = true;
+        }
+    }
+    return spoils;
+}
+
 // A caller that spins on a query must not starve the thread that does the work.
 CUresult poll(Lock& lock, bool ready) {
     if (ready) return CUDA_SUCCESS;
@@ -235,6 +250,7 @@ CUresult cuStreamQuery(CUstream handle) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     LOCKED;
+    if (spoils_a_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     // A real failure means that the context is dead, so nothing runs after one.
     synchronize(lock, "cuStreamSynchronize", stream);
     return must_fail("cuStreamSynchronize") ? CUDA_ERROR_LAUNCH_FAILED : CUDA_SUCCESS;
@@ -250,23 +266,36 @@ CUresult cuCtxSynchronize() {
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
     LOCKED;
-    find("cuStreamBeginCapture", stream)->capturing = true;
+    const Stream stream = find("cuStreamBeginCapture", handle);
+    stream->capturing = true;
+    stream->captures_globally = mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+    stream->capture_is_spoilt = false;
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     LOCKED;
-    find("cuStreamEndCapture", stream)->capturing = false;
+    const Stream stream = find("cuStreamEndCapture", handle);
+    stream->capturing = stream->captures_globally = false;
     *graph = nullptr;
+    return stream->capture_is_spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+    LOCKED;
+    const Stream stream = find("cuStreamIsCapturing", handle);
+    for (const Stream& other : scheduler().streams) {
+        const bool joined = stream->is_default && other->context == stream->context && !other->non_blocking;
+        if (joined && other->capturing) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    }
+    *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-    LOCKED;
-    const bool capturing = find("cuStreamIsCapturing", stream)->capturing;
-    *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    std::swap(*mode, capture_mode);
     return CUDA_SUCCESS;
 }
 
@@ -312,6 +341,7 @@ CUresult cuEventRecord(CUevent handle, CUstream stream) {
 
 CUresult cuEventQuery(CUevent event) {
     LOCKED;
+    if (spoils_a_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     const bool ready = find("cuEventQuery", event).position.reached();
     // Only queries that would succeed count, so that the Nth does not depend on timing.
     if (ready && must_fail("cuEventQuery")) return CUDA_ERROR_LAUNCH_FAILED;

@@ -110,6 +110,31 @@ fn a_call_on_cust_buffers_follows_the_work_on_its_stream() {
 }
 
 #[test]
+fn a_call_on_a_captured_stream_leaves_the_communicator_usable() {
+    use ibcomm::cuda::cust::sys;
+    if !Session::exists() {
+        return;
+    }
+    Job::of(2).run(|comm| {
+        let session = Session::of(comm.rank());
+        let mut data = session.alloc::<i32>(1).unwrap();
+        session.upload(&mut data, &[21]).unwrap();
+        let mut call = || comm.on(session.stream()).allreduce_in_place(&mut data, Op::Sum);
+        let (stream, done) = (session.stream().as_inner(), sys::CUresult::CUDA_SUCCESS);
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the stream is live.
+        assert_eq!(unsafe { sys::cuStreamBeginCapture_v2(stream, mode) }, done);
+        assert_fails(call(), ErrorKind::InvalidArgument, &["is being captured"]);
+        // SAFETY: as above.
+        assert_eq!(unsafe { sys::cuStreamEndCapture(stream, &mut std::ptr::null_mut()) }, done);
+        call().unwrap();
+        let mut total = [0];
+        session.download(&data, &mut total).unwrap();
+        assert_eq!(total, [42]);
+    });
+}
+
+#[test]
 fn a_warm_call_asks_the_driver_for_no_resource() {
     if !has_stand_in() {
         return;
