@@ -155,6 +155,14 @@ impl Call {
         Stamp([number, u64::from(u32::from_le_bytes(kind)) | root << 32, size])
     }
 
+    /// Whether the call hears from every rank. It has no root, so its stamp has room for a digest of
+    /// the calls before it, which may have differed without exchanging a message.
+    #[inline]
+    pub(crate) fn is_checkpoint(Stamp([_, code, _]): Stamp) -> bool {
+        const CHECKPOINTS: u16 = 0b0111_0011_0101;
+        CHECKPOINTS >> (code & 0xf) & 1 == 1
+    }
+
     /// The number and the call in a stamp, unless it is malformed.
     pub(crate) fn of(Stamp([number, code, size]): Stamp) -> Option<(u64, Self)> {
         let [operation, content, op, is_uneven] = (code as u32).to_le_bytes();
@@ -202,6 +210,8 @@ mod tests {
                 for size in [Size::Bytes(5 << 32), Size::Counts(5 << 32)] {
                     let call = Call { operation, content, size };
                     assert_eq!(Call::of(call.stamp(1 << 40)), Some((1 << 40, call)));
+                    let is_rootless = operation.root().is_none() && operation != Operation::Refused;
+                    assert_eq!(Call::is_checkpoint(call.stamp(1)), is_rootless);
                 }
             }
         }

@@ -76,8 +76,10 @@ impl Communicator {
         let operands = Operands::on_host([std::ptr::from_mut(&mut cards[..]).cast_const()]);
         // SAFETY: `cards` is left alone during the call, and any bytes are a valid card.
         unsafe { self.engine.call(Task::even(Operation::Split), Ok(operands)) }?;
-        let member = Member::of_split(self.engine.job(), &cards, listeners)?;
-        Engine::new(member, self.engine.family.clone()).map(|engine| Self { engine })
+        Member::of_split(self.engine.job(), &cards, listeners)
+            .and_then(|member| Engine::new(member, self.engine.family.clone()))
+            .map(|engine| Self { engine })
+            .map_err(|error| self.engine.give_up(error))
     }
 
     /// A [`split`](Self::split) that keeps all ranks, in their order.

@@ -12,6 +12,7 @@ mod watch;
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
@@ -84,9 +85,11 @@ impl Shared {
         let from_afar = error.seen_from_afar(rank, self.job.roster.name(rank));
         let is_first = self.failure.set((error.clone(), from_afar.clone())).is_ok();
         if is_first {
-            tracing::debug!(rank, "the communicator has failed: {error}");
             lock(&self.watch).tell_all(&Message::Failed(from_afar));
             self.sound_alarm();
+            // The subscriber is the application's code, and the caller has memory to let go of.
+            let log = || tracing::debug!(rank, "the communicator has failed: {error}");
+            let _ = panic::catch_unwind(AssertUnwindSafe(log));
         }
         self.check().err().unwrap_or(error)
     }
@@ -113,9 +116,11 @@ impl Shared {
 
     /// What to tell `peer`, which asks about collective `number`.
     fn status_for(&self, peer: usize, number: u64) -> Status {
+        let latest = self.recorder.latest();
+        let asked = self.recorder.recall(number).or(latest);
         Status {
-            latest: self.recorder.latest().map(|stamp| stamp.0),
-            asked: self.recorder.recall(number).map(|stamp| stamp.0),
+            latest: latest.map(|stamp| stamp.0),
+            lead_up: self.recorder.lead_up_to(asked.map_or(0, |stamp| stamp.0[0])),
             final_sends: self.final_sends.get().map(|sends| sends.get(&peer).copied().unwrap_or(0)),
             has_stopped_receiving: self.has_stopped_receiving.load(Ordering::Acquire),
             failure: self.failure.get().map(|(_, from_afar)| from_afar.clone()),

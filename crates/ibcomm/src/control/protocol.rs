@@ -47,8 +47,9 @@ pub(super) enum Message {
 pub(crate) struct Status {
     /// The stamp of the last collective that it began.
     pub(crate) latest: Option<[u64; 3]>,
-    /// The stamp of the collective that it was asked about, if it remembers that one.
-    pub(crate) asked: Option<[u64; 3]>,
+    /// The stamp of the collective that it was asked about, or else of its latest, and then those
+    /// before it on which ranks may still differ.
+    pub(crate) lead_up: Vec<[u64; 3]>,
     /// If it is closing, how many messages it has sent to the rank that asks.
     pub(crate) final_sends: Option<u64>,
     /// Whether it is closing, and has no receive left.

@@ -4,6 +4,7 @@
 //! 2 log₂ p sockets, and news reaches every rank in log₂ p hops, around any few that are dead.
 
 use std::collections::{BTreeSet, HashMap};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use crate::{Error, ErrorKind};
 const TICKS_PER_LIVENESS: u32 = 8;
 /// How long a rank that leaves waits for its neighbours to have read that it does.
 const LONGEST_GOODBYE: Duration = Duration::from_millis(500);
+const KNOCK_PERIOD: Duration = Duration::from_millis(200);
 
 struct Neighbour {
     connection: Arc<Connection>,
@@ -80,25 +82,45 @@ fn accuse(shared: &Shared, peer: usize, what: impl std::fmt::Display) {
     }
 }
 
-/// Dials the higher neighbours, and starts the heartbeat.
+/// Dials the higher neighbours, looks out for the lower ones, and starts the heartbeat.
 pub(super) fn start(shared: &Arc<Shared>) {
     let liveness = shared.job.settings.liveness;
-    let higher: Vec<_> = lock(&shared.watch).expected.range(shared.job.rank..).copied().collect();
-    for peer in higher {
-        let dialling = shared.clone();
+    let expected = lock(&shared.watch).expected.clone();
+    for peer in expected {
+        let meeting = shared.clone();
         shared.spawn(async move {
-            let shared = dialling;
-            match within(liveness, Connection::dial(&shared.job, peer, Request::Watch)).await {
-                Ok(connection) => listen(&shared, connection, peer).await,
-                Err(why) => {
-                    let caller = shared.job.roster.name(shared.job.rank);
-                    accuse(&shared, peer, format_args!("cannot be reached from {caller}: {why}"));
-                }
+            let shared = meeting;
+            if let Err(why) = meet(&shared, peer).await {
+                let caller = shared.job.roster.name(shared.job.rank);
+                accuse(&shared, peer, format_args!("cannot be reached from {caller}: {why}"));
             }
         });
     }
     if let Some(liveness) = liveness {
         shared.spawn(beat(shared.clone(), liveness));
+    }
+}
+
+async fn meet(shared: &Shared, peer: usize) -> io::Result<()> {
+    let dial = |request| {
+        within(shared.job.settings.liveness, Connection::dial(&shared.job, peer, request))
+    };
+    if peer > shared.job.rank {
+        listen(shared, dial(Request::Watch).await?, peer).await;
+        return Ok(());
+    }
+    // A neighbour that dies before it has dialled would otherwise only be silent.
+    let is_missing = || lock(&shared.watch).expected.contains(&peer);
+    loop {
+        tokio::time::sleep(KNOCK_PERIOD).await;
+        if !is_missing() {
+            return Ok(());
+        }
+        if let Err(why) = dial(Request::Inquiry { number: 0 }).await
+            && is_missing()
+        {
+            return Err(why);
+        }
     }
 }
 

@@ -39,6 +39,13 @@ impl Waiting {
         matches!(self, Self::Collective(route, _) if route.call.operation == Operation::Close)
     }
 
+    /// Whether `theirs` is this very call, on a rank that had made other calls before it.
+    pub(super) fn differs_only_in_history(&self, theirs: Stamp) -> bool {
+        matches!(self, Self::Collective(_, Stamp([number, code, _]))
+            if theirs.0[0] == *number && theirs.0[1] as u32 == *code as u32 && theirs.0[1] != *code)
+            && Call::is_checkpoint(theirs)
+    }
+
     pub(super) fn describe(&self) -> String {
         match self {
             Self::Collective(_, stamp) => describe(*stamp),
@@ -55,27 +62,35 @@ fn describe(stamp: Stamp) -> String {
 }
 
 /// Fails if what `peer` has said of itself means that it will never do its part.
-pub(super) fn judge(waiting: &Waiting, peer: usize, status: &Status) -> Result<(), Fault> {
+pub(super) fn judge(
+    shared: &Shared,
+    waiting: &Waiting,
+    peer: usize,
+    status: &Status,
+) -> Result<(), Fault> {
     if let Some(error) = &status.failure {
         return Err(error.clone().into());
     }
-    let mine = match waiting {
-        Waiting::Collective(_, stamp) => *stamp,
-        Waiting::Mail(_, Needs { send, receive }) => {
-            let has_sent_all = |(_, arrived)| status.final_sends.is_some_and(|all| arrived >= all);
-            let is_hopeless = (send.is_some() && status.has_stopped_receiving)
-                || receive.is_some_and(has_sent_all);
-            return if is_hopeless { Err(Fault::Closing(peer)) } else { Ok(()) };
-        }
-    };
-    for stamp in [status.asked, status.latest].into_iter().flatten().map(Stamp) {
-        let Some((number, call)) = Call::of(stamp) else { continue };
-        let closed_earlier = call.operation == Operation::Close && number < waiting.number();
-        if closed_earlier || (number == waiting.number() && stamp != mine) {
-            return Err(PeerFault::Stamp(peer, stamp).into());
+    if let Waiting::Mail(_, Needs { send, receive }) = waiting {
+        let has_sent_all = |(_, arrived)| status.final_sends.is_some_and(|all| arrived >= all);
+        let is_hopeless =
+            (send.is_some() && status.has_stopped_receiving) || receive.is_some_and(has_sent_all);
+        return if is_hopeless { Err(Fault::Closing(peer)) } else { Ok(()) };
+    }
+    for &stamp in status.lead_up.iter().rev().chain(&status.latest) {
+        let Some((number, theirs)) = Call::of(Stamp(stamp)) else { continue };
+        let closed_earlier = theirs.operation == Operation::Close && number < waiting.number();
+        let made = shared.recorder.recall(number).and_then(Call::of);
+        if closed_earlier || made.is_some_and(|(_, made)| made != theirs) {
+            return Err(PeerFault::Stamp(peer, Stamp(stamp)).into());
         }
     }
-    Ok(())
+    match status.lead_up.first().copied().map(Stamp) {
+        Some(theirs) if waiting.differs_only_in_history(theirs) => {
+            Err(mismatch(shared, waiting, peer, theirs).into())
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn misfit(shared: &Shared, peer: usize, sent: &Envelope, expected: &Envelope) -> Error {
@@ -90,7 +105,9 @@ pub(super) fn mismatch(shared: &Shared, waiting: &Waiting, peer: usize, theirs: 
     let Some((number, call)) = Call::of(theirs) else {
         return Error::transport(format_args!("{them} sent a message that belongs to no call"));
     };
-    let message = if let Waiting::Collective(route, mine) = waiting
+    let message = if waiting.differs_only_in_history(theirs) {
+        format!("{me} and {them} made different calls, too long before call {number} to say which")
+    } else if let Waiting::Collective(route, mine) = waiting
         && let Some(offsets) = &route.pair_offsets
         && mine.0[..2] == theirs.0[..2]
     {

@@ -88,8 +88,12 @@ impl Core {
         let shared = &*self.control.shared;
         shared.fail(match fault {
             Fault::Known(error) => error.clone(),
-            // Only the peer can say what it made of this call.
-            Fault::Peer(PeerFault::Stamp(_, theirs)) if theirs.0[0] > waiting.number() => return,
+            // Only the peer can say what it made of this call, or of those before it.
+            Fault::Peer(PeerFault::Stamp(_, theirs))
+                if theirs.0[0] > waiting.number() || waiting.differs_only_in_history(*theirs) =>
+            {
+                return;
+            }
             Fault::Peer(PeerFault::Stamp(peer, theirs)) => {
                 diagnosis::mismatch(shared, waiting, *peer, *theirs)
             }
@@ -146,7 +150,7 @@ impl Core {
             self.peers.collect(shared);
             if let Some(status) = self.peers.status(peer) {
                 let last_number = status.latest.map(|stamp| stamp[0]);
-                match diagnosis::judge(waiting, peer, status) {
+                match diagnosis::judge(shared, waiting, peer, status) {
                     Err(fault) => self.announce(&fault, waiting),
                     // It made the same calls, and was dropped before the others had closed.
                     Ok(()) if waiting.is_close() && last_number == Some(waiting.number()) => {

@@ -15,7 +15,7 @@ use super::core::Core;
 use super::progress::Roll;
 use super::ranges::{self, Other};
 use super::track::Pass;
-use super::wait::Backoff;
+use super::wait::{Backoff, Hooks};
 use crate::control::Shared;
 use crate::sync::{lock, try_lock};
 use crate::{Error, Result};
@@ -33,6 +33,7 @@ pub(super) struct Hub {
     has_driver: AtomicBool,
     pub(super) shared: Arc<Shared>,
     roll: Arc<Roll>,
+    hooks: Hooks,
 }
 
 /// A thread's hold on the core. When it ends, finished calls are delivered, and the progress thread
@@ -44,9 +45,9 @@ pub(super) struct Visit<'a> {
 }
 
 impl Hub {
-    pub(super) fn new(shared: Arc<Shared>, roll: Arc<Roll>) -> Arc<Self> {
+    pub(super) fn new(shared: Arc<Shared>, roll: Arc<Roll>, hooks: Hooks) -> Arc<Self> {
         let (core, knocking, has_driver) = Default::default();
-        Arc::new(Self { core, knocking, has_driver, shared, roll })
+        Arc::new(Self { core, knocking, has_driver, shared, roll, hooks })
     }
 
     pub(super) fn is_wanted(&self) -> bool {
@@ -72,6 +73,37 @@ impl Hub {
     }
 
     fn wait(self: &Arc<Self>, completion: &Completion) {
+        let mut backoff = Backoff::new(None);
+        while !completion.has_ended() {
+            // With an idle core the call has ended, and another thread is about to say so.
+            if self.take_turn(&mut backoff, || completion.has_ended()) != Turn::Drove {
+                completion.sleep(HANDOVER);
+                self.hooks.call();
+            }
+        }
+    }
+
+    /// Returns once no call is outstanding.
+    pub(super) fn drain(self: &Arc<Self>) {
+        let mut backoff = Backoff::new(None);
+        loop {
+            match self.take_turn(&mut backoff, || false) {
+                Turn::Idle => return,
+                Turn::Drove => {}
+                Turn::Taken => {
+                    thread::sleep(HANDOVER);
+                    self.hooks.call();
+                }
+            }
+        }
+    }
+
+    /// Drives until a call ends, another thread wants the core, or it `is_enough`.
+    fn take_turn(
+        self: &Arc<Self>,
+        backoff: &mut Backoff<'_>,
+        is_enough: impl Fn() -> bool,
+    ) -> Turn {
         struct Driving<'a>(&'a AtomicBool);
         impl Drop for Driving<'_> {
             fn drop(&mut self) {
@@ -79,32 +111,32 @@ impl Hub {
             }
         }
 
-        let mut backoff = Backoff::new(None);
-        while !completion.has_ended() {
-            if self.has_driver.swap(true, SeqCst) {
-                completion.sleep(HANDOVER);
-                continue;
-            }
-            let _driving = Driving(&self.has_driver);
-            let mut visit = self.visit();
-            let Some(core) = visit.busy_core() else {
-                // The call has ended, and another thread is about to say so.
-                drop(visit);
-                completion.sleep(HANDOVER);
-                continue;
-            };
-            core.drive(&mut backoff, |core| {
-                !core.notices.undelivered.is_empty()
-                    || completion.has_ended()
-                    || self.is_wanted()
-                    || core.is_idle()
-            });
-            drop(visit);
-            while self.is_wanted() && !completion.has_ended() {
-                thread::yield_now();
-            }
+        if self.has_driver.swap(true, SeqCst) {
+            return Turn::Taken;
         }
+        let _driving = Driving(&self.has_driver);
+        let mut visit = self.visit();
+        let Some(core) = visit.busy_core() else { return Turn::Idle };
+        core.drive(backoff, |core| {
+            !core.notices.undelivered.is_empty()
+                || is_enough()
+                || self.is_wanted()
+                || core.is_idle()
+        });
+        drop(visit);
+        while self.is_wanted() && !is_enough() {
+            thread::yield_now();
+        }
+        Turn::Drove
     }
+}
+
+#[derive(PartialEq)]
+enum Turn {
+    Drove,
+    /// Another of the application's threads is driving.
+    Taken,
+    Idle,
 }
 
 impl Visit<'_> {

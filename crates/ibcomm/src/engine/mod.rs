@@ -86,7 +86,7 @@ impl Engine {
         }
         Ok(Self {
             core: Some(Box::new(Core::new(control, family.hooks.clone()))),
-            hub: Hub::new(shared, family.progress.roll.clone()),
+            hub: Hub::new(shared, family.progress.roll.clone(), family.hooks.clone()),
             family,
             process: std::process::id(),
         })
@@ -176,20 +176,16 @@ impl Engine {
                 mailboxes.filter_map(|(peer, mailbox)| Some((peer, mailbox.as_ref()?.sends())));
             core.control.shared.begin_closing(sends.collect());
         });
-        let (mut backoff, has_news) =
-            (Backoff::new(None), |core: &Core| !core.notices.undelivered.is_empty());
-        while self.with_core(|core| {
-            core.drive(&mut backoff, |core| core.is_idle() || has_news(core));
-            !core.is_idle()
-        }) {}
-        self.with_core(|core| {
-            core.note_closing();
-            match core.has_ended {
-                true => core.control.shared.check(),
-                // SAFETY: the call has no bytes.
-                false => unsafe { core.run(Task::even(Operation::Close), Ok(Operands::none())) },
-            }
-        })
+        self.hub.drain();
+        // Threads that are about to learn that their request has ended must not wait for the peers.
+        self.reclaim();
+        let core = self.core.as_mut().expect("an idle core comes back");
+        core.note_closing();
+        match core.has_ended {
+            true => core.control.shared.check(),
+            // SAFETY: the call has no bytes.
+            false => unsafe { core.run(Task::even(Operation::Close), Ok(Operands::none())) },
+        }
     }
 }
 
@@ -206,7 +202,9 @@ impl Core {
             self.notices.caller_parts = 0;
             return Err(refusal);
         }
-        self.drive(&mut Backoff::new(None), |core| core.notices.caller_parts == 0);
+        self.guarded(|core| {
+            core.drive(&mut Backoff::new(None), |core| core.notices.caller_parts == 0)
+        });
         std::mem::replace(&mut self.notices.caller_outcome, Ok(()))
     }
 }
@@ -229,7 +227,7 @@ impl Drop for Engine {
         if !is_closed {
             let _ = self.close();
         }
-        let core = self.hub.visit().slot().take();
+        let core = self.core.take().or_else(|| self.hub.visit().slot().take());
         core.into_iter().for_each(|core| core.dissolve());
     }
 }

@@ -177,6 +177,10 @@ impl<'a> Backoff<'a> {
                 poll(&mut fds, Some(&Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() }));
             let alarmed = cores.iter().zip(&fds).filter(|(_, alarm)| !alarm.revents().is_empty());
             alarmed.for_each(|(core, _)| core.control.shared.silence_alarm());
+            // A ring may come after its news has been taken, and would then end every sleep.
+            if let Some(bell) = self.bell.filter(|_| !fds[cores.len()].revents().is_empty()) {
+                let _ = rustix::io::read(bell, &mut [0; 8]);
+            }
         } else {
             (self.is_yielding, self.stalled_since) = (false, None);
         }
@@ -242,7 +246,7 @@ impl Core {
         let rank = self.control.shared.job.rank;
         for ((topic, waiting), peer) in peers.clone() {
             let verdict = match self.peers.status(peer) {
-                Some(status) => judge(waiting, peer, status),
+                Some(status) => judge(&self.control.shared, waiting, peer, status),
                 None if peer == rank && pass == Pass::Stalled => self.judge_self(waiting),
                 None => Ok(()),
             };

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
 
-use ibcomm::{Communicator, ErrorKind, Op, Result};
+use ibcomm::{Bootstrap, BootstrapError, Communicator, ErrorKind, Launch, Op, Rendezvous, Result};
 use rustix::process::Signal;
 
 use crate::harness::{Job, assert_fails, await_signal, raise, signal};
@@ -70,6 +71,63 @@ fn ranks_that_disagree_on_uneven_counts() {
             comm.alltoall_uneven(&[1; 4], &mut vec![0; 2 + expected[0]], &[2, 2], &expected);
         let words = ["rank 0", "sent 2 i32", "expected 4 i32"];
         assert_fails(outcome.and(comm.barrier()), ErrorKind::Mismatch, &words);
+    });
+}
+
+#[test]
+fn a_mismatch_in_which_no_message_is_read_comes_out_later() {
+    for (calls_between, closes) in [(0, false), (3, true), (300, false)] {
+        Job::of(5).set("IBCOMM_ALGORITHM", "doubling").run_bare(|rank| {
+            let mut comm = Communicator::from_env().unwrap();
+            // Ranks 0 and 4 only send to each other, on a link that no later call uses.
+            let outcome = match rank {
+                4 => comm.reduce(&[1], &mut [], Op::Sum, 0),
+                _ => comm.broadcast(&mut [1], 0),
+            };
+            for _ in 0..calls_between {
+                assert!(comm.allreduce(&[1], &mut [], Op::Sum).is_err());
+            }
+            let outcome = outcome.and(if closes { comm.close() } else { comm.barrier() });
+            let words = match calls_between {
+                300 => &["made different calls", "rank 4"][..],
+                _ => &["call 1:", "reduce(1 i32", "broadcast(1 i32", "rank 4"],
+            };
+            assert_fails(outcome, ErrorKind::Mismatch, words);
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_dies_before_it_has_dialled_is_named() {
+    /// Rank 0 dies as soon as all have its address.
+    struct Doomed(Rendezvous, usize);
+    impl Bootstrap for Doomed {
+        fn rank(&self) -> usize {
+            self.0.rank()
+        }
+
+        fn size(&self) -> usize {
+            self.0.size()
+        }
+
+        fn allgather(
+            &mut self,
+            record: &[u8],
+            deadline: Option<Instant>,
+            waiting: &mut dyn FnMut(),
+        ) -> Result<Vec<Vec<u8>>, BootstrapError> {
+            let records = self.0.allgather(record, deadline, waiting);
+            self.1 += 1;
+            if self.1 == 2 && self.rank() == 0 {
+                raise(Signal::KILL);
+            }
+            records
+        }
+    }
+    Job::of(3).set("IBCOMM_LIVENESS", "none").losing(0).run_bare(|_| {
+        let bootstrap = Doomed(Rendezvous::new(Launch::from_env().unwrap()), 0);
+        let built = Communicator::builder().bootstrap(bootstrap).build();
+        assert_fails(built, ErrorKind::PeerFailed, &["rank 0"]);
     });
 }
 

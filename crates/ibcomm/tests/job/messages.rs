@@ -116,6 +116,29 @@ fn a_stream_of_short_messages_never_waits_for_credit_that_is_due() {
 }
 
 #[test]
+fn credit_is_found_behind_a_message_that_is_not_wanted_yet() {
+    Job::of(2).run(|comm| {
+        if comm.rank() == 1 {
+            comm.send_tagged(&[9], 0, 9).unwrap();
+        }
+        for number in 0..100_u8 {
+            let mut message = [number; 8000];
+            if comm.rank() == 0 {
+                comm.send(&message, 1).unwrap();
+            }
+            comm.barrier().unwrap();
+            if comm.rank() == 1 {
+                comm.recv(&mut message, 0).unwrap();
+            }
+            assert_eq!(message, [number; 8000]);
+        }
+        if comm.rank() == 0 {
+            comm.recv_tagged(&mut [0], 1, 9).unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_message_that_can_never_be_matched_is_an_error() {
     Job::of(1).run_bare(|_| {
         let mut comm = Communicator::from_env().unwrap();

@@ -1,6 +1,7 @@
 //! Non-blocking calls that own their buffers, and scopes that end badly.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake};
 use std::thread::{self, Thread};
 
@@ -182,4 +183,46 @@ fn a_scope_that_fails_or_panics_leaves_nobody_waiting() {
             assert!(comm.barrier().is_err());
         });
     }
+}
+
+#[test]
+fn closing_does_not_hold_up_a_thread_whose_request_has_ended() {
+    Job::of(2).run(|world| {
+        for _ in 0..20 {
+            let mut group = world.duplicate().unwrap();
+            let request = group.start_barrier().unwrap();
+            thread::scope(|threads| {
+                let is_first = world.rank() == 0;
+                let worker = threads.spawn(|| (request.wait().unwrap(), world.barrier().unwrap()));
+                if !is_first {
+                    worker.join().unwrap();
+                }
+                group.close().unwrap();
+            });
+        }
+    });
+}
+
+#[test]
+fn a_thread_that_waits_beside_the_driver_calls_the_hook() {
+    Job::of(2).run_bare(|rank| {
+        let (home, hook_is_armed) = (thread::current().id(), Arc::new(AtomicBool::new(false)));
+        let is_armed = hook_is_armed.clone();
+        let hook = move || match is_armed.load(SeqCst) {
+            true if thread::current().id() == home => signal("home"),
+            true => signal("driving"),
+            false => {}
+        };
+        let mut comm = Communicator::builder().wait_hook(hook).build().unwrap();
+        if rank == 1 {
+            await_signal("home");
+        }
+        let [first, second] = [(); 2].map(|()| comm.start_barrier().unwrap());
+        hook_is_armed.store(rank == 0, SeqCst);
+        let worker = thread::spawn(|| first.wait().unwrap());
+        await_signal("driving");
+        second.wait().unwrap();
+        worker.join().unwrap();
+        comm.close().unwrap();
+    });
 }

@@ -139,8 +139,9 @@ impl Mailbox {
     pub(super) fn advance(&mut self, peer: usize, desk: &mut Desk<'_>) -> Result<Pass, Fault> {
         let Self { outbox, inbox } = self;
         // Reading comes first, for the credit that a send may be short of.
-        let passes = (inbox.advance(outbox, desk))
-            .and_then(|inward| Ok(inward.max(outbox.advance(desk)?).min(Pass::Moved)));
+        let passes = inbox.advance(outbox, desk).and_then(|inward| {
+            Ok(inward.max(outbox.advance(desk, inward == Pass::Stalled)?).min(Pass::Moved))
+        });
         passes.map_err(|fault| match fault {
             Fault::Peer(PeerFault::Link(_, why)) => PeerFault::Link(peer, why).into(),
             Fault::Peer(PeerFault::Stamp(..)) => {

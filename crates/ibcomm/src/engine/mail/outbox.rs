@@ -65,20 +65,28 @@ impl Outbox {
         Ok(())
     }
 
-    pub(super) fn advance(&mut self, desk: &mut Desk<'_>) -> Result<Pass, Fault> {
-        let moved = self.carrier.load.is_none() && self.begin_next(desk)?;
+    /// Until the inbox `has_heard_all`, the credit that a send lacks may still be in the link.
+    pub(super) fn advance(
+        &mut self,
+        desk: &mut Desk<'_>,
+        has_heard_all: bool,
+    ) -> Result<Pass, Fault> {
+        let moved = self.carrier.load.is_none() && self.begin_next(desk, has_heard_all)?;
         let pass = self.carrier.advance(desk, None)?;
         Ok(if moved { Pass::Moved } else { pass })
     }
 
     /// Says the next thing, or puts the next bytes on the track, and tells whether it did.
-    fn begin_next(&mut self, desk: &mut Desk<'_>) -> Result<bool, Fault> {
+    fn begin_next(&mut self, desk: &mut Desk<'_>, has_heard_all: bool) -> Result<bool, Fault> {
         if let Some(&number) = self.clears.front() {
             let is_said = self.say(Frame::Clear(number), desk)?;
             return Ok(self.clears.pop_front_if(|_| is_said).is_some());
         }
         let (frame, letter) = if let Some(envelope) = self.unsent.front().map(|l| l.envelope) {
             if envelope.bytes > EAGER_BYTES || !self.can_afford(&envelope) {
+                if envelope.bytes <= EAGER_BYTES && !has_heard_all {
+                    return Ok(false);
+                }
                 let number = self.posted - self.unsent.len() as u64;
                 let is_said = self.say(Frame::Announce(envelope), desk)?;
                 self.announced.extend(self.unsent.pop_front_if(|_| is_said).map(|l| (number, l)));
