@@ -190,10 +190,8 @@ impl Workshop {
         let schedule = &program.cached.schedule;
         let len = program.shape.scratch_len(schedule).next_multiple_of(64);
         let sizes = [Place::Partial, Place::Transit].map(|place| {
-            (
-                place,
-                usize::from(schedule.uses_scratch(place)) * len << regions[place as usize].shift,
-            )
+            let len = if schedule.uses_scratch(place) { len } else { 0 };
+            (place, len << regions[place as usize].shift)
         });
         let bytes = (sizes[0].1 + sizes[1].1).max(1);
         let scratch = match self.scratch.take().filter(|scratch| scratch.len() >= bytes) {
