@@ -107,6 +107,10 @@ fn compare(first: &str, mine: &str) -> Result<()> {
 
 /// Writes all of the file or none of it.
 fn save(path: &Path, bytes: &[u8]) -> Result<()> {
+    // A pipe or a device, such as /dev/null, must not be replaced by a file.
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
+        return Ok(fs::write(path, bytes)?);
+    }
     let folder = path.parent().context("it names no file")?;
     let like_any_new_file = Permissions::from_mode(0o666);
     let mut file = tempfile::Builder::new().permissions(like_any_new_file).tempfile_in(folder)?;

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use ibcomm::{Algorithm, Builder, Communicator, Launch, LinkKind, Op};
+use ibcomm_bootstrap::Launcher;
 
 use crate::memory::{Arrays, Device, Memory, Place, Shape};
 use crate::{failure, launch, output};
@@ -44,7 +45,8 @@ impl FromStr for Choice {
 
 /// The job that this process either is a rank of, or is about to start.
 pub struct Job {
-    launch: Launch,
+    /// `None` if the ranks have yet to be started.
+    own_rank: Option<usize>,
     pub ranks: usize,
     device: Device,
 }
@@ -52,12 +54,14 @@ pub struct Job {
 impl JobArgs {
     pub fn job(&self) -> Result<Job> {
         let launch = Launch::from_env().map_err(ibcomm::Error::from)?;
-        let ranks = match (launch.launcher(), self.ranks) {
-            (None, asked) => asked.unwrap_or(DEFAULT_RANKS),
+        let (own_rank, ranks) = match (launch.launcher(), self.ranks) {
+            (None, asked) => (None, asked.unwrap_or(DEFAULT_RANKS)),
+            // The shell of `srun --pty` is a task too, and a lone task may start ranks of its own.
+            (Some(Launcher::Srun), Some(asked)) if launch.size() == 1 => (None, asked),
             (Some(launcher), asked) => {
                 let (asked, size) = (asked.unwrap_or(launch.size()), launch.size());
                 ensure!(asked == size, "--ranks is {asked}, but {launcher} started {size}");
-                size
+                (Some(launch.rank()), size)
             }
         };
         let device = self.device;
@@ -66,7 +70,7 @@ impl JobArgs {
             is_on_host,
             "--memory buffer is host memory, so it can't go with --device {device}"
         );
-        Ok(Job { launch, ranks, device })
+        Ok(Job { own_rank, ranks, device })
     }
 }
 
@@ -74,9 +78,7 @@ impl Job {
     /// Runs `work` on every rank. With no launcher, those are new processes with this one's
     /// arguments. Returns the exit code.
     pub fn run(&self, builder: Builder, work: impl FnOnce(&mut Rank) -> Result<()>) -> Result<u8> {
-        if self.launch.launcher().is_none() {
-            return launch::run_self(self.ranks);
-        }
+        let Some(own_rank) = self.own_rank else { return launch::run_self(self.ranks) };
         let outcome = (|| {
             let mut comm = builder.build()?;
             let opened = self.device.open(comm.local_rank());
@@ -88,7 +90,7 @@ impl Job {
             let outcome = work(&mut rank);
             finish(rank.comm, outcome)
         })();
-        outcome.with_context(|| format!("rank {}", self.launch.rank()))
+        outcome.with_context(|| format!("rank {own_rank}"))
     }
 }
 

@@ -1,5 +1,7 @@
 use std::fs;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
+use std::process::Command;
 
 use bytemuck::cast_slice;
 use ibcomm::{bf16, f16};
@@ -51,6 +53,20 @@ fn floats_are_averaged_and_the_rest_is_the_first_file() {
     assert_eq!(fs::read(folder.path().join("out")).unwrap(), file(&model(4.0, 100), "a"));
     let mode = |name| fs::metadata(folder.path().join(name)).unwrap().permissions();
     assert_eq!(mode("out"), mode("a"));
+}
+
+#[test]
+fn a_pipe_is_written_to_and_not_replaced() {
+    let (folder, input) = (tempfile::tempdir().unwrap(), file(&model(1.0, 0), ""));
+    fs::write(folder.path().join("a"), &input).unwrap();
+    let pipe = folder.path().join("pipe");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let source = pipe.clone();
+    let reader = std::thread::spawn(move || fs::read(source).unwrap());
+
+    assert_all(&average(folder.path(), 2, "pipe a a"), 0, "");
+    assert!(pipe.metadata().unwrap().file_type().is_fifo());
+    assert_eq!(reader.join().unwrap(), input);
 }
 
 #[test]

@@ -46,10 +46,12 @@ impl Supervisor {
     pub fn wait(mut self) -> io::Result<Option<(usize, ExitStatus)>> {
         self.watch(None, |job| job.running.is_empty() || job.first_failure.is_some())?;
         self.watch(Some(Instant::now() + TIME_TO_REPORT), |job| job.running.is_empty())?;
+        // How a rank takes being ended says nothing about the cause.
+        let first_failure = self.first_failure;
         self.signal_ranks(Signal::TERM);
         // A rank's own children get this time too, to finish what they write.
         self.watch(Some(Instant::now() + TIME_TO_EXIT), |_| false)?;
-        Ok(self.first_failure)
+        Ok(first_failure)
     }
 
     /// Reaps children and passes on signals until `is_done` or the deadline, or until no child or

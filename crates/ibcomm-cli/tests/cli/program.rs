@@ -60,3 +60,17 @@ fn a_closed_pipe_is_no_error_but_a_full_disk_is() {
     let ended = Ended::with(1, ibcomm("bench").stdout(full).output().unwrap());
     assert!(ended.stderr.contains("cannot write to standard output"), "{ended:?}");
 }
+
+#[test]
+fn a_lone_task_of_srun_may_start_ranks() {
+    let in_task = |tasks: &str, code, line| {
+        let mut command = ibcomm(line);
+        command.envs([("SLURM_JOB_ID", "7"), ("SLURM_STEP_ID", "0"), ("SLURM_PROCID", "0")]);
+        command.envs([("SLURM_STEP_NUM_NODES", "1"), ("SLURM_STEP_NUM_TASKS", tasks)]);
+        let Ended { stdout, stderr } = Ended::with(code, command.output().unwrap());
+        stdout + &stderr
+    };
+    assert!(in_task("1", 0, "check ring 4 1 np --ranks 3").contains("ranks: 3;"));
+    assert!(in_task("1", 0, "check ring 4 1 np").contains("ranks: 1;"));
+    assert!(in_task("2", 1, "check ring 4 1 np --ranks 3").contains("but srun started 2"));
+}

@@ -95,6 +95,13 @@ fn the_first_failure_gives_the_code_and_the_others_get_their_say() {
 }
 
 #[test]
+fn a_rank_that_the_launcher_ends_did_not_fail_first() {
+    let script = "[ $IBCOMM_RANK = 0 ] && exit 6; exec sleep 60";
+    let ended = Ended::with(6, shell("-n 2", script).output().unwrap());
+    assert!(ended.stderr.contains("rank 0 failed first"), "{ended:?}");
+}
+
+#[test]
 fn a_failure_ends_ranks_that_will_not_go() {
     let script = format!("trap '' TERM; {STRAY} [ $IBCOMM_RANK = 1 ] && exit 2; wait");
     assert_eq!(lines(2, &mut shell("-n 2", &script)), [""; 0]);
