@@ -141,18 +141,23 @@ impl Case {
 
     fn check_links(&self, used: &[&str]) -> Result<()> {
         let mut expected = Vec::new();
-        if self.workload.forces_tcp() {
-            expected.extend((self.ranks() > 1).then_some("tcp"));
-        } else {
-            expected.extend(self.layout.iter().any(|&ranks| ranks > 1).then_some("shm"));
-            if self.layout.len() > 1 {
-                let found = used.iter().copied().filter(|&link| link != "shm");
-                expected.extend(self.network.into_iter().chain(found).chain(["tcp"]).next());
-            }
+        let shares_memory = self.allows_shm() && self.layout.iter().any(|&ranks| ranks > 1);
+        expected.extend(shares_memory.then_some("shm"));
+        if self.layout.len() > 1 || (self.ranks() > 1 && !shares_memory) {
+            let known = self.workload.forces_tcp().then_some("tcp").or(self.network);
+            let found = used.iter().copied().find(|&link| link != "shm");
+            expected.push(known.or(found).unwrap_or("tcp"));
         }
         let same = used.len() == expected.len() && expected.iter().all(|link| used.contains(link));
         ensure!(same, "it used {}, not {}", used.join(" and "), expected.join(" and "));
         Ok(())
+    }
+
+    fn allows_shm(&self) -> bool {
+        let setting = self.command.get_envs().find(|(name, _)| *name == "IBCOMM_TRANSPORT");
+        let links = setting.and_then(|(_, links)| links).unwrap_or_default();
+        let links = links.to_string_lossy().to_lowercase();
+        links.is_empty() || links == "auto" || links.contains("shm")
     }
 }
 

@@ -18,6 +18,19 @@ const PRIVATE_PORT: u16 = 29400;
 const AS_ROOT: [(&str, &str); 2] =
     [("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")];
 
+/// By these `mpirun` knows that it runs in a batch job, and then takes only that job's hosts.
+const BATCH_JOB_VARIABLES: [&str; 9] = [
+    "SLURM_JOBID",
+    "SLURM_JOB_ID",
+    "SLURM_NODELIST",
+    "PBS_JOBID",
+    "PBS_ENVIRONMENT",
+    "PBS_NODEFILE",
+    "LSB_JOBID",
+    "LSB_MCPU_HOSTS",
+    "PE_HOSTFILE",
+];
+
 /// One command for each rank, with its host's index, as a site's own script would start them.
 pub fn direct(program: &Command, layout: &[usize]) -> Vec<(usize, Command)> {
     let ranks = layout.iter().sum::<usize>();
@@ -59,9 +72,7 @@ impl Mpirun {
     /// Puts `layout`'s ranks on the first of `hosts`, or with none on a Slurm allocation's.
     pub fn command(&self, program: &Command, layout: &[usize], hosts: &[Host]) -> Result<Command> {
         let mut mpirun = Command::new(&self.program);
-        if let (Some(first), true) = (hosts.first(), layout.len() > 1) {
-            mpirun.env("IBCOMM_ROOT", format!("{}:{}", without_user(first), random_port()?));
-        }
+        mpirun.env("IBCOMM_ROOT", root(&hosts[..layout.len().min(hosts.len())])?);
         let all = layout.iter().sum::<usize>().to_string();
         let places = hosts.iter().zip(layout).map(|(host, n)| (format!("{}:{n}", host.name), n));
         if !self.is_open_mpi {
@@ -99,8 +110,12 @@ fn exports(mpirun: &Command, program: &Command) -> Vec<String> {
     names.into_iter().filter(is_needed).flat_map(|name| ["-x".to_owned(), name]).collect()
 }
 
-/// Keeps Open MPI's files in `scratch`, and its traffic on `interface`.
+/// Keeps Open MPI's files in `scratch`, its traffic on `interface`, and any MPI off the hosts of
+/// the batch job that this runs in.
 pub fn confine_mpi(command: &mut Command, scratch: &Path, interface: &str) {
+    for name in BATCH_JOB_VARIABLES {
+        command.env_remove(name);
+    }
     command.env("TMPDIR", scratch).env("OMPI_MCA_btl_vader_backing_directory", scratch);
     command.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "^openib,ofi,uct")]);
     let names = ["OMPI_MCA_oob", "OMPI_MCA_btl", "PRTE_MCA_oob"];
@@ -141,6 +156,22 @@ pub fn wrap(mut outer: Command, inner: &Command) -> Command {
     outer
 }
 
+/// `IBCOMM_ROOT` for a job on `hosts`. One host needs none, whatever the user has set.
+fn root(hosts: &[Host]) -> Result<String> {
+    let [first, _, ..] = hosts else { return Ok(String::new()) };
+    let is_loopback = |host| {
+        let name = without_user(host);
+        name.eq_ignore_ascii_case("localhost") || name.starts_with("127.")
+    };
+    let system = rustix::system::uname();
+    // To the other hosts, `localhost` would be themselves.
+    let name = match is_loopback(first) && !hosts.iter().all(is_loopback) {
+        true => system.nodename().to_str()?,
+        false => without_user(first),
+    };
+    Ok(format!("{name}:{}", random_port()?))
+}
+
 fn without_user(host: &Host) -> &str {
     host.name.rsplit('@').next().unwrap_or_default()
 }
@@ -148,4 +179,40 @@ fn without_user(host: &Host) -> &str {
 /// From the range of the library's own default ports, which lies below the ephemeral ones.
 fn random_port() -> Result<u16> {
     Ok(20_000 + u16::from_str_radix(&super::random_text()?[..4], 16)? % 9_000)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process;
+
+    /// A variable as the program of `command` would see it, if this process had it set too.
+    fn seen(command: &Command, name: &str) -> String {
+        let mut show = Command::new("sh");
+        show.args(["-c", &format!("printf %s \"${name}\""), "sh"]).env(name, "inherited");
+        process::read(&mut wrap(show, command)).unwrap()
+    }
+
+    #[test]
+    fn the_root_is_one_that_all_hosts_reach() {
+        let root_host = |names: &str, layout: &[usize]| {
+            let hosts = names.split(' ').map(|name| Host { name: name.into(), slots: 2 });
+            let mpirun = Mpirun { program: "mpirun".into(), is_open_mpi: true };
+            let job = mpirun.command(&Command::new("job"), layout, &hosts.collect::<Vec<_>>());
+            seen(&job.unwrap(), "IBCOMM_ROOT").split(':').next().unwrap().to_owned()
+        };
+        let own_name = process::read(Command::new("uname").arg("-n")).unwrap();
+        assert_eq!(root_host("me@a b", &[1, 1]), "a");
+        assert_eq!(root_host("localhost b", &[1, 1]), own_name.trim());
+        assert_eq!(root_host("127.0.0.1 127.0.0.2 b", &[1, 1]), "127.0.0.1");
+        assert_eq!(root_host("a b", &[2]), "");
+    }
+
+    #[test]
+    fn a_confined_mpirun_sees_no_batch_job() {
+        let mut mpirun = Command::new("mpirun");
+        assert_eq!(seen(&mpirun, "SLURM_JOBID"), "inherited");
+        confine_mpi(&mut mpirun, Path::new("scratch"), "lo");
+        assert_eq!(seen(&mpirun, "SLURM_JOBID") + &seen(&mpirun, "PBS_NODEFILE"), "");
+    }
 }

@@ -110,14 +110,15 @@ fn site(args: &Args, env: &Environment) -> Result<Site> {
     let is_wanted = args.fabric.is_empty() || args.fabric.contains(&Fabric::Hostfile);
     ensure!(is_wanted || args.hostfile.is_none(), "--hostfile is for --fabric hostfile");
     let file = args.hostfile.as_deref().or(from_env.map(Path::new)).filter(|_| is_wanted);
-    let nodes = |_| {
-        let count = env.variable("SLURM_JOB_NUM_NODES").and_then(|n| n.to_str()?.parse().ok());
-        count.context("SLURM_JOB_ID is set, but SLURM_JOB_NUM_NODES is not a number")
-    };
-    Ok(Site {
-        hostfile: file.map(hostfile::read).transpose()?,
-        allocation: env.variable("SLURM_JOB_ID").map(nodes).transpose()?,
-    })
+    Ok(Site { hostfile: file.map(hostfile::read).transpose()?, allocation: allocation(env)? })
+}
+
+/// How many nodes the Slurm allocation has. A shell that came to a node by ssh may have a job's id,
+/// but nothing else of it.
+fn allocation(env: &Environment) -> Result<Option<usize>> {
+    let nodes = env.variable("SLURM_JOB_ID").and(env.variable("SLURM_JOB_NUM_NODES"));
+    let count = nodes.map(|nodes| nodes.to_string_lossy().parse()).transpose();
+    count.context("SLURM_JOB_NUM_NODES is not a number")
 }
 
 /// The fabrics to run, and whether the user named them.
@@ -176,4 +177,21 @@ fn random_text() -> Result<String> {
     let mut bytes = [0; 16];
     fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_id_alone_is_no_allocation() {
+        let nodes = |id, nodes| {
+            let env = Environment::rooted("").with("SLURM_JOB_ID", id);
+            allocation(&env.with("SLURM_JOB_NUM_NODES", nodes)).ok()
+        };
+        assert_eq!(nodes("7", "3"), Some(Some(3)));
+        assert_eq!(nodes("7", ""), Some(None));
+        assert_eq!(nodes("", "3"), Some(None));
+        assert_eq!(nodes("7", "many"), None);
+    }
 }

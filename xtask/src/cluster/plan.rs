@@ -8,12 +8,16 @@ use clap::ValueEnum;
 use super::cases::{self, Case, Workload};
 use super::fabric::{Fabric, Site, made_up_hosts};
 use super::hostfile::Host;
+use super::launchers::Mpirun;
 use super::{Args, random_text};
 use crate::machine::{Feature, Machine};
 use crate::softroce::Guests;
 
 /// PoCL compiles each type's kernel on first use, which under emulation takes most of a minute.
 const EMULATED_OPENCL: &str = "ring/f32,direct/f32,broadcast,sendrecv";
+
+/// The user's values for these describe the real hosts' network.
+const SITE_SETTINGS: [&str; 3] = ["IBCOMM_INTERFACE", "IBCOMM_HCA", "IBCOMM_GID_INDEX"];
 
 /// Everything that decides about the cases.
 pub struct Planner<'a> {
@@ -78,9 +82,11 @@ impl Planner<'_> {
         let is_trusted = self.site.hosts(fabric).is_some() && !self.args.case.is_empty();
         let missing = workload.missing_device(self.machine).filter(|_| !is_trusted);
         let in_guest = fabric == Fabric::Softroce && feature != Feature::Opencl;
+        let lacks_mpirun = || Mpirun::find(self.machine).err().map(|why| why.to_string());
         missing
             .or(in_guest.then(|| format!("the guests have no {feature}")))
             .or((!self.features.contains(&feature)).then(|| format!("the build has no {feature}")))
+            .or_else(|| lacks_mpirun().filter(|_| feature == Feature::Mpi))
     }
 
     /// A workload's cases. Its programs are in `folder/bin`, and it runs in `folder`.
@@ -105,13 +111,17 @@ impl Planner<'_> {
                 command.args(quick.then_some("--quick"));
                 command.args(only.map(|only| format!("--only={only}")));
             }
-            if !is_real {
+            let links = if is_real {
+                self.machine.env.variable("IBCOMM_TRANSPORT")
+            } else {
+                command.envs(SITE_SETTINGS.map(|name| (name, "")));
                 let loader_path = self.machine.loader_path(self.features)?;
                 command.envs(loader_path.map(|path| ("LD_LIBRARY_PATH", path)));
                 // Whatever the user has set, and though a namespace may see this host's adapter.
-                let links = if fabric == Fabric::Softroce { "" } else { "shm,tcp" };
-                command.envs((!workload.forces_tcp()).then_some(("IBCOMM_TRANSPORT", links)));
-            }
+                Some(if fabric == Fabric::Softroce { "" } else { "shm,tcp" }.as_ref())
+            };
+            let links = links.filter(|_| !workload.forces_tcp());
+            command.envs(links.map(|links| ("IBCOMM_TRANSPORT", links)));
             let layout = cases::layout(&hosts, ranks);
             Ok(Case { workload, layout, command, network: self.network(fabric) })
         };
@@ -126,5 +136,69 @@ impl Planner<'_> {
         let has_adapter =
             self.features.contains(&Feature::Verbs) && self.machine.has_verbs_device();
         (has_adapter && self.machine.env.variable("IBCOMM_TRANSPORT").is_none()).then_some("verbs")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use ibcomm_probe::Environment;
+
+    use super::*;
+    use crate::Task;
+    use crate::cluster::cases::Outcome;
+
+    /// In an allocation of two nodes, on a machine with nothing installed.
+    fn with_planner(flags: &str, links: &str, test: impl Fn(&Planner, &Path)) {
+        let line = ["xtask", "test-cluster"].into_iter().chain(flags.split(' '));
+        let Task::TestCluster(args) = Task::parse_from(line) else { unreachable!() };
+        let root = tempfile::tempdir().unwrap();
+        let env = Environment::rooted(root.path()).with("IBCOMM_TRANSPORT", links);
+        let (machine, site) = (Machine::probe(env), Site { hostfile: None, allocation: Some(2) });
+        let features = &[Feature::Mpi];
+        test(&Planner { args: &args, machine: &machine, site: &site, features }, root.path());
+    }
+
+    #[test]
+    fn real_hosts_are_held_to_the_links_that_the_user_allows() {
+        for (allowed, used, passes) in [
+            ("tcp", "tcp", true),
+            ("verbs", "verbs", true),
+            ("verbs", "shm, verbs", false),
+            ("SHM, tcp", "shm, tcp", true),
+            ("Auto", "shm, tcp", true),
+            ("", "tcp", false),
+        ] {
+            with_planner("--ranks 4", allowed, |planner, folder| {
+                let cases = planner.cases(Fabric::Slurm, Workload::Matrix, folder).unwrap();
+                let output = vec!["# ranks: 4".into(), format!("# links: {used}"), "ok a".into()];
+                let verdict = cases[0].judge(&Outcome { output, failure: None }, folder);
+                assert_eq!(verdict.is_ok(), passes, "{allowed:?}: {verdict:?}");
+            });
+        }
+    }
+
+    #[test]
+    fn the_users_network_settings_reach_only_real_hosts() {
+        with_planner("--ranks 2", "", |planner, folder| {
+            for (fabric, expected) in
+                [(Fabric::Netns, true), (Fabric::Softroce, true), (Fabric::Slurm, false)]
+            {
+                let cases = planner.cases(fabric, Workload::Halo, folder).unwrap();
+                let line = crate::process::shell_line(&cases[0].command);
+                for name in ["IBCOMM_INTERFACE", "IBCOMM_HCA", "IBCOMM_GID_INDEX"] {
+                    assert_eq!(line.contains(&format!("{name}='' ")), expected, "{line}");
+                }
+            }
+        });
+    }
+
+    #[test]
+    fn only_the_mpi_example_needs_mpirun_in_an_allocation() {
+        with_planner("--case allreduce,halo", "", |planner, _| {
+            assert_eq!(planner.obstacle(Fabric::Slurm, Workload::Halo), None);
+            let why = planner.obstacle(Fabric::Slurm, Workload::Allreduce);
+            assert_eq!(why.as_deref(), Some("found no MPI"));
+        });
     }
 }

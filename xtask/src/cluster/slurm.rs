@@ -64,7 +64,7 @@ impl OneNodeSlurm {
     /// Runs the arguments that follow in an allocation of the node.
     pub fn salloc(&self) -> Command {
         let mut salloc = self.command("salloc");
-        salloc.args(["--quiet", "--nodes=1"]);
+        salloc.args(["--quiet", "--nodes=1"]).env_remove("IBCOMM_ROOT");
         salloc
     }
 

@@ -1,6 +1,7 @@
 //! Boots the guests, relays their output, and ends them.
 
-use std::os::unix::fs::symlink;
+use std::io::Write;
+use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
@@ -63,7 +64,7 @@ impl Guests {
             Some(folder) => symlink(folder, job.path().join("shared"))?,
             None => fs::create_dir(job.path().join("shared"))?,
         }
-        fs::write(job.path().join("shared/.start"), script(command)?)?;
+        write_script(&job.path().join("shared/.start"), command)?;
 
         let started = Instant::now();
         let (sender, events) = mpsc::channel();
@@ -158,7 +159,8 @@ impl Guests {
     }
 }
 
-fn script(command: &Command) -> Result<String> {
+/// Only its owner may read it, since it holds `IBCOMM_TOKEN`.
+fn write_script(path: &Path, command: &Command) -> Result<()> {
     let mut script = String::from("export TERM=dumb\n");
     for (name, value) in env::vars_os() {
         if name.to_str().is_some_and(is_passed_on) {
@@ -167,7 +169,9 @@ fn script(command: &Command) -> Result<String> {
     }
     script += include_str!("network.sh");
     script += &format!("{}\necho \"{EXIT_MARK}$?\"\n", process::subshell(command)?);
-    Ok(script)
+    let mut file =
+        fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    Ok(file.write_all(script.as_bytes())?)
 }
 
 fn is_passed_on(name: &str) -> bool {
@@ -208,5 +212,15 @@ mod tests {
         let died = watch(2, Duration::MAX, &[(0, Some("EXIT 0")), (1, None)]);
         assert_eq!(died.0, "host 1 stopped before the run was over");
         assert_eq!(watch(1, POLL, &[]).0, "hosts [0] did not finish in 50ms");
+    }
+
+    #[test]
+    fn other_users_cannot_read_the_token() {
+        use std::os::unix::fs::MetadataExt;
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("start");
+        write_script(&path, Command::new("true").env("IBCOMM_TOKEN", "secret")).unwrap();
+        assert!(fs::read_to_string(&path).unwrap().contains("secret"));
+        assert_eq!(path.metadata().unwrap().mode() & 0o077, 0);
     }
 }
