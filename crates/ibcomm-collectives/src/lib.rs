@@ -51,7 +51,9 @@ pub use plan::{Place, Plan, Source};
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::cost::{COPY, CostModel, Demand, Network, Prediction, Prices, RAIL_CHANGE, REDUCED_BYTE};
+    pub use crate::cost::{
+        COPY, CostModel, Demand, Network, Prediction, Prices, RAIL_CHANGE, REDUCED_BYTE,
+    };
     pub use crate::pipeline::{Executor, Offsets, Pipeline, Progress, Started, Work};
     pub use crate::plan::{Action, Step};
     pub use crate::schedule::{Aliasing, Lane, Schedule};

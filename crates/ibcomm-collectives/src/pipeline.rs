@@ -15,7 +15,7 @@ use crate::windows::{Run, Windows};
 
 /// A send waits until this many elements are ready, or a chunk, or all that it has left. Otherwise
 /// a small step would take a message for each of the steps that feed it.
-const SHORTEST_PIECE: usize = 8192;
+pub(crate) const SHORTEST_PIECE: usize = 8192;
 
 /// Where an element is. Each offset means something only for the places that the action names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

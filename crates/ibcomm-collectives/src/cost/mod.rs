@@ -115,7 +115,7 @@ impl CostModel {
             has_rails: self.crowd < self.seats,
             bytes: demand.bytes as f64,
             wide: partial as f64,
-            tally: Tally::new(self.local.prices(), self.remote.prices(), chunk),
+            tally: Tally::new(self.local, self.remote, chunk),
         };
         let Counts { rounds, sent, peers, blocks } = match collective.root() {
             Some(_) => estimate.rooted(algorithm),

@@ -30,6 +30,15 @@ pub const COPY: f64 = 20.0;
 pub const RAIL_CHANGE: f64 = 600.0;
 
 impl Network {
+    /// The shortest message that its links lend. A shorter one is copied by its sender.
+    pub fn shortest_loan(self) -> usize {
+        match self {
+            Self::SharedMemory => 4 << 10,
+            Self::Verbs => 8 << 10,
+            Self::Tcp => usize::MAX,
+        }
+    }
+
     /// What its links cost.
     pub fn prices(self) -> Prices {
         match self {

@@ -44,10 +44,12 @@ impl Estimate {
             Counts { rounds: 0, sent: 0.0, peers: hops.min(2), blocks: circle.members };
         let reducing = circle.block * (circle.first_width + (hops - 1) as f64 * self.wide);
         let (up, own) = (Hop::of(reducing / hops as f64), circle.block * circle.first_width);
-        let phases =
-            [(reduces, Hop { reduced: 2.0 * up.bytes + own, ..up }), (moves, Hop::of(circle.block))];
+        let phases = [
+            (reduces, Hop { reduced: 2.0 * up.bytes + own, ..up }),
+            (moves, Hop::of(circle.block)),
+        ];
         for (_, hop) in phases.into_iter().filter(|&(is_run, _)| is_run) {
-            let far = hop.among(circle.crowd.unwrap_or(1.0));
+            let far = Hop { is_staggered: true, ..hop.among(circle.crowd.unwrap_or(1.0)) };
             let crossings = if self.hosts > 1 { self.hosts.min(hops) } else { 0 };
             self.tally.path(crossings, far);
             self.tally.path(hops - crossings, hop);
@@ -70,11 +72,16 @@ impl Estimate {
         let peers =
             (2 * ceil_log2(members) - usize::from(members.is_multiple_of(2))).min(members - 1);
         let mut counts = Counts { rounds: 0, sent: 0.0, peers, blocks: members };
+        // Where three blocks are left, the last two rounds don't wait for each other.
+        let ends_abreast = skips(members).any(|blocks| blocks.end == 3);
         for blocks in skips(members) {
             let crowd = circle.crowd.unwrap_or_else(|| self.crowd_at(blocks.start));
             // An allreduce's blocks wrap round on some ranks, which takes a second message.
             let wraps = self.collective == Collective::Allreduce && blocks.len() > 1;
             let changes_rail = circle.crowd.is_none() && self.changes_rail(blocks.start);
+            // The skips below a host's size add up to less than that, so any one chain of them
+            // leaves the host only once. The longest counts as the one that does.
+            let stays_home = circle.crowd.is_none() && 2 * blocks.start < self.seats;
             let bytes = blocks.len() as f64 * circle.block;
             let hop = |width: f64| Hop::of(bytes * width).among(crowd).across_rails(changes_rail);
             let width = if blocks.end == members { circle.first_width } else { self.wide };
@@ -82,10 +89,15 @@ impl Estimate {
                 .into_iter()
                 .flatten()
             {
-                self.tally.rounds(
-                    1,
-                    Hop { messages: 1 + usize::from(wraps), ..hop }.one_of(ceil_log2(members)),
-                );
+                let hop =
+                    Hop { messages: 1 + usize::from(wraps), ..hop }.one_of(ceil_log2(members));
+                let chained = if stays_home { hop.among(0.0) } else { hop };
+                match blocks.end {
+                    3 => self.tally.path(1, chained.each(2)),
+                    2 if ends_abreast => {}
+                    _ => self.tally.path(1, chained),
+                }
+                self.tally.load(1, hop);
                 counts.rounds += 1;
                 counts.sent += hop.bytes;
             }
@@ -110,18 +122,22 @@ impl Estimate {
         }
         // Wide partial results take short windows, in which few chunks overlap.
         let idle = if self.wide > 1.0 { 1.0 } else { 0.5 };
+        let mut crossings = 0;
         for dimension in 0..dimensions {
             let share = if halves { self.bytes / (2 << dimension) as f64 } else { self.bytes };
             // Past a power of two, even the first exchange carries partial results, and pairs
-            // shift the cube against the hosts.
+            // stretch the cube, and may shift it against the hosts.
             let width = if dimension == 0 && !is_paired { 1.0 } else { self.wide };
-            let crowd = if is_paired {
-                self.crowd_at(1 << dimension)
-            } else {
-                self.crowd_across(1 << dimension)
+            let distance = 1 << dimension;
+            let is_aligned = (self.ranks - corners).is_multiple_of(2 * distance);
+            let crowd = match is_paired {
+                false => self.crowd_across(distance),
+                true if is_aligned && self.crowd_across(2 * distance) == 0.0 => 0.0,
+                true => self.crowd_at(distance),
             };
-            let changes_rail = self.changes_rail(if is_paired { 1 } else { 1 << dimension });
-            let hops = [Hop::of(share * width).folded(), Hop::of(share)];
+            let changes_rail = self.changes_rail(if is_paired { 1 } else { distance });
+            let is_overwritten = !halves && (dimension > 0 || is_paired);
+            let hops = [Hop { is_overwritten, ..Hop::of(share * width).folded() }, Hop::of(share)];
             for hop in &hops[..1 + usize::from(halves)] {
                 match hop.among(crowd).across_rails(changes_rail).one_of(dimensions) {
                     within if crowd == 0.0 => self.tally.outer_round(within, idle),
@@ -130,6 +146,11 @@ impl Estimate {
                 counts.rounds += 1;
                 counts.sent += hop.bytes;
             }
+            if halves && crowd > 0.0 {
+                // On the way back, the dimensions before this one come after it.
+                self.tally.early_pieces(crossings, Hop::of(share).among(crowd));
+                crossings += 1;
+            }
         }
         counts
     }
@@ -137,7 +158,10 @@ impl Estimate {
     /// A round in which each rank sends a block to every other, and `reduces` what it gets.
     pub(super) fn all_to_all(&mut self, reduces: bool) {
         let block = Hop::of(self.bytes / self.ranks as f64);
-        let fold = |hop: Hop, own: f64| Hop { reduced: if reduces { hop.bytes + own } else { 0.0 }, ..hop };
+        let fold = |hop: Hop, own: f64| Hop {
+            reduced: if reduces { hop.bytes + own } else { 0.0 },
+            ..hop
+        };
         let near = fold(block.each(self.seats - 1).converging(), 2.0 * block.bytes);
         let far = fold(block.each(self.ranks - self.seats).converging(), 0.0);
         self.tally.mixed_round(near, far.among(self.crowd).across_rails(self.has_rails));

@@ -1,11 +1,10 @@
 //! Adds up an algorithm's longest path and its busiest rank's load, and makes a time of the two.
 
-use super::prices::{COPY, Prices, RAIL_CHANGE, REDUCED_BYTE};
+use super::prices::{COPY, Network, Prices, RAIL_CHANGE, REDUCED_BYTE};
+use crate::pipeline::SHORTEST_PIECE;
 use crate::shape::OPEN_WINDOWS;
 
-/// Within a host, a message of this many bytes is lent, and costs its sender no copy.
-const SHORTEST_LOAN: f64 = 4096.0;
-/// The part of a round's latency that an adapter can fill with other ranks' messages.
+/// The part of a rank's time between two sends that its adapter can fill with others' messages.
 const STAGGER: f64 = 0.75;
 
 /// Which way a rank's messages go.
@@ -34,6 +33,8 @@ pub(super) struct Hop {
     pub(super) changes_rail: bool,
     /// Whether the ranks behind an adapter have fallen out of step, as they do over many rounds.
     pub(super) is_staggered: bool,
+    /// Whether the same round overwrites what it sends, which therefore can't be lent.
+    pub(super) is_overwritten: bool,
 }
 
 impl Hop {
@@ -48,7 +49,12 @@ impl Hop {
             flow: Flow::Both,
             changes_rail: false,
             is_staggered: false,
+            is_overwritten: false,
         }
+    }
+
+    fn message_bytes(self) -> f64 {
+        self.bytes / self.messages.max(1) as f64
     }
 
     pub(super) fn only(self, flow: Flow) -> Self {
@@ -80,7 +86,7 @@ impl Hop {
 
     /// With what arrives folded into a block of the rank's own.
     pub(super) fn folded(self) -> Self {
-        Self { reduced: self.bytes + 2.0 * self.bytes / self.messages.max(1) as f64, ..self }
+        Self { reduced: self.bytes + 2.0 * self.message_bytes(), ..self }
     }
 }
 
@@ -95,8 +101,8 @@ pub(super) struct Cuts {
 }
 
 pub(super) struct Tally {
-    local: Prices,
-    remote: Prices,
+    local: Network,
+    remote: Network,
     chunk_bytes: f64,
     /// The longest path's time if messages were empty, and what their bytes add if none overlap.
     latency: f64,
@@ -108,22 +114,42 @@ pub(super) struct Tally {
 }
 
 impl Tally {
-    pub(super) fn new(local: Prices, remote: Prices, chunk_bytes: usize) -> Self {
+    pub(super) fn new(local: Network, remote: Network, chunk_bytes: usize) -> Self {
         let chunk_bytes = chunk_bytes as f64;
         let [latency, serial, overhead, processor, adapter] = [0.0; 5];
         Self { local, remote, chunk_bytes, latency, serial, overhead, processor, adapter }
     }
 
     fn prices(&self, hop: Hop) -> Prices {
-        if hop.crowd > 0.0 { self.remote } else { self.local }
+        if hop.crowd > 0.0 { self.remote.prices() } else { self.local.prices() }
+    }
+
+    /// How long the sender and the receiver take to copy one of the hop's messages, if not lent.
+    fn copying(&self, hop: Hop) -> [f64; 2] {
+        let (is_remote, one) = (hop.crowd > 0.0, hop.message_bytes());
+        let is_copied =
+            hop.is_overwritten || (is_remote && one < self.remote.shortest_loan() as f64);
+        // A reduction reads its operands where they arrive, and within a host a fetch is the copy.
+        [is_copied, is_copied && is_remote && hop.reduced == 0.0]
+            .map(|copies| if copies { one * 2.0 * REDUCED_BYTE } else { 0.0 })
+    }
+
+    /// How much of that falls to the rank, for each message.
+    fn own_copying(&self, hop: Hop) -> f64 {
+        let [sending, taking] = self.copying(hop);
+        match hop.flow {
+            Flow::Both => sending + taking,
+            Flow::In => taking,
+            Flow::Out => sending,
+        }
     }
 
     /// The time that the hop's bytes take on the busiest processor and on its adapter.
     fn work(&self, hop: Hop) -> (f64, f64) {
         let prices = self.prices(hop);
         let per_byte = prices.byte * (1.0 + prices.incast * hop.incast);
-        let one = hop.bytes / hop.messages.max(1) as f64;
-        let copied = (hop.messages as f64 * one.min(SHORTEST_LOAN)) * 2.0 * REDUCED_BYTE;
+        let (one, shortest_loan) = (hop.message_bytes(), self.local.shortest_loan() as f64);
+        let copied = (hop.messages as f64 * one.min(shortest_loan)) * 2.0 * REDUCED_BYTE;
         let handling = hop.reduced * REDUCED_BYTE + hop.bytes / self.chunk_bytes * prices.message;
         match hop.flow {
             _ if hop.crowd > 0.0 => (handling, hop.bytes * per_byte * hop.crowd),
@@ -156,20 +182,25 @@ impl Tally {
         };
         self.latency += rounds as f64 * (before + flight + after);
 
-        // The adapter works while the rank handles its other messages, and while others' fly.
-        let own = adapter / hop.crowd.max(1.0);
-        let idle = before + if hop.is_staggered { STAGGER * prices.round } else { 0.0 };
-        let adapter = (adapter - idle).max(own / messages);
         // A message of many chunks is worked on as it arrives.
-        let chunks = (hop.bytes / messages / self.chunk_bytes).max(1.0);
-        self.serial += rounds as f64 * (processor.max(adapter) + processor.min(adapter) / chunks);
+        let chunks = (hop.message_bytes() / self.chunk_bytes).max(1.0);
+        let copies = self.copying(hop).iter().sum::<f64>() / chunks;
+        // The adapter works while the rank handles its other messages. If the ranks behind it are
+        // staggered, it also serves the others while this one's message flies and is worked on.
+        let own = adapter / hop.crowd.max(1.0);
+        let away = if hop.is_staggered { flight + copies + processor / chunks } else { 0.0 };
+        let last = own / messages + (messages - 1.0) * self.own_copying(hop);
+        let adapter = ((adapter - STAGGER * away).max(own) - before).max(last);
+        let overlapped = processor.max(adapter) + processor.min(adapter) / chunks;
+        self.serial += rounds as f64 * (overlapped + copies);
     }
 
     /// Adds `rounds` of `hop` to the busiest rank's load.
     pub(super) fn load(&mut self, rounds: usize, hop: Hop) {
         let (processor, adapter) = self.work(hop);
         self.overhead += rounds as f64 * self.overhead(hop);
-        self.processor += rounds as f64 * processor;
+        let copies = hop.messages as f64 * self.own_copying(hop);
+        self.processor += rounds as f64 * (processor + copies);
         self.adapter += rounds as f64 * adapter;
     }
 
@@ -189,6 +220,17 @@ impl Tally {
     /// Adds to the longest path the bytes of a hop whose messages are there when they are needed.
     pub(super) fn fetch(&mut self, rounds: usize, hop: Hop) {
         self.serial += rounds as f64 * self.work(hop).0;
+    }
+
+    /// Adds the wait behind early pieces: a rank starts on its `later` sends of the hop's bytes as
+    /// soon as it has them, and its adapter carries those before the next round's.
+    pub(super) fn early_pieces(&mut self, later: usize, hop: Hop) {
+        // Only the size of the array is known, so its elements count as the commonest kind.
+        let shortest = ((SHORTEST_PIECE * size_of::<f32>()) as f64).min(self.chunk_bytes);
+        if hop.bytes >= shortest {
+            let piece = Hop { bytes: hop.bytes.min(self.chunk_bytes), ..hop };
+            self.serial += later as f64 * self.work(piece).1;
+        }
     }
 
     /// Adds a round in which a rank talks within its host while it talks to others.

@@ -147,13 +147,14 @@ fn large_calls_take_few_bytes() {
         |model: CostModel, collective, bytes| model.choose(demand(collective, bytes), |_| true);
     let verbs = |hosts, seats| model(hosts, seats, seats, Network::Verbs);
     assert_eq!(chosen(model(1, 8, 1, Network::Tcp), Allreduce, 64 << 20), Algorithm::Direct);
-    assert_eq!(chosen(verbs(256, 1), Allreduce, 1 << 20), Algorithm::Rabenseifner);
-    assert_eq!(chosen(verbs(200, 1), Allreduce, 1 << 20), Algorithm::Circulant);
+    assert_eq!(chosen(verbs(256, 1), Allreduce, 64 << 10), Algorithm::Rabenseifner);
+    assert_eq!(chosen(verbs(256, 1), Allreduce, 512 << 10), Algorithm::Circulant);
+    assert_eq!(chosen(verbs(200, 1), Allreduce, 256 << 10), Algorithm::Circulant);
     assert_eq!(
         chosen(model(100, 8, 2, Network::Verbs), Allreduce, 16 << 20),
         Algorithm::Hierarchical
     );
-    assert_eq!(chosen(verbs(4, 4), Broadcast(0), 1 << 30), Algorithm::Ring);
+    assert_eq!(chosen(verbs(4, 4), Broadcast(0), 16 << 20), Algorithm::Tree);
     assert_eq!(chosen(verbs(512, 1), Broadcast(0), 32 << 20), Algorithm::Tree);
     assert_eq!(chosen(verbs(16, 4), Alltoall, 64 << 20), Algorithm::Direct);
 }

@@ -61,10 +61,10 @@ impl Cluster {
 
 /// It shares its prices with the cost model, but none of its formulas.
 fn medium(network: Network) -> Medium {
-    let (kind, room, longest_copy, lends_from) = match network {
-        Network::SharedMemory => (LinkKind::Shm, 1 << 20, 32 << 10, 4 << 10),
-        Network::Verbs => (LinkKind::Verbs, 1 << 20, 64 << 10, 8 << 10),
-        Network::Tcp => (LinkKind::Tcp, 4 << 20, 512 << 10, usize::MAX),
+    let (kind, room, longest_copy) = match network {
+        Network::SharedMemory => (LinkKind::Shm, 1 << 20, 32 << 10),
+        Network::Verbs => (LinkKind::Verbs, 1 << 20, 64 << 10),
+        Network::Tcp => (LinkKind::Tcp, 4 << 20, 512 << 10),
     };
     let prices = network.prices();
     Medium {
@@ -75,6 +75,6 @@ fn medium(network: Network) -> Medium {
         slots: if network == Network::Tcp { usize::MAX } else { 64 },
         room,
         longest: [longest_copy, 512 << 10],
-        lends_from,
+        lends_from: network.shortest_loan(),
     }
 }

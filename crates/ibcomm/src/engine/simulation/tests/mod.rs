@@ -108,3 +108,16 @@ fn auto_is_within_a_tenth_of_the_best() {
         }
     }
 }
+
+#[test]
+fn auto_allreduces_within_a_tenth_of_the_best_where_algorithms_are_close() {
+    // Over TCP a host's ranks take turns on its adapter. On verbs, short messages are copied.
+    for (hosts, seats, is_tcp) in [(4, 4, true), (5, 2, true), (16, 4, false), (1, 8, false)] {
+        let cluster = Cluster::uniform(hosts, seats, seats, is_tcp);
+        let mut sweep = Sweep::new(&cluster, "allreduce", DataType::F32, 1).unwrap();
+        for bytes in [1 << 10, 32 << 10, 64 << 10, 256 << 10, 1 << 20] {
+            let row = sweep.measure(bytes).unwrap().expect("the array is not empty");
+            assert!(row.ratio <= 1.1, "on {hosts} × {seats}: {row:?}");
+        }
+    }
+}
