@@ -167,8 +167,13 @@ fn a_driver_error_at_any_point_fails_every_rank_cleanly() {
         let job = Job::of(2).set(WORK_MEMORY, "2M").set_on(1, "IBCOMM_STAND_IN_FAIL", failure);
         job.run_bare(|rank| {
             let mut comm = Communicator::from_env().unwrap();
-            let outcome =
-                Session::of(0).apart(&mut comm, Call::Allreduce(Op::Sum), &vec![1; 1 << 18]);
+            let (session, ones) = (Session::of(0), vec![1; 1 << 18]);
+            // How often one call asks the driver depends on timing, but it is at least once.
+            let outcome = (0..10).try_for_each(|_| {
+                let totals = session.apart(&mut comm, Call::Allreduce(Op::Sum), &ones)?;
+                assert!(totals.iter().all(|&total| total == 2));
+                Ok(())
+            });
             let kind = if rank == 1 { ErrorKind::Device } else { ErrorKind::PeerFailed };
             assert_fails(outcome, kind, &[&failure[..failure.len() - 2]]);
         });
