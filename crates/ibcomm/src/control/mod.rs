@@ -60,6 +60,7 @@ pub(crate) struct Shared {
     /// Once this rank is closing, how many messages it has sent to each peer.
     final_sends: OnceLock<HashMap<usize, u64>>,
     has_stopped_receiving: AtomicBool,
+    has_closed: AtomicBool,
     claims: Mutex<HashMap<(usize, Channel), Claim>>,
     watch: Mutex<Watch>,
     news: Mutex<Vec<News>>,
@@ -107,6 +108,10 @@ impl Shared {
         self.has_stopped_receiving.store(true, Ordering::Release);
     }
 
+    pub(crate) fn finish_closing(&self) {
+        self.has_closed.store(true, Ordering::Release);
+    }
+
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Option<AbortHandle> {
         let mut tasks = lock(&self.tasks);
         let tasks = tasks.as_mut()?;
@@ -123,6 +128,7 @@ impl Shared {
             lead_up: self.recorder.lead_up_to(asked.map_or(0, |stamp| stamp.0[0])),
             final_sends: self.final_sends.get().map(|sends| sends.get(&peer).copied().unwrap_or(0)),
             has_stopped_receiving: self.has_stopped_receiving.load(Ordering::Acquire),
+            has_closed: self.has_closed.load(Ordering::Acquire),
             failure: self.failure.get().map(|(_, from_afar)| from_afar.clone()),
         }
     }
@@ -181,6 +187,7 @@ impl Control {
             failure: OnceLock::new(),
             final_sends: OnceLock::new(),
             has_stopped_receiving: AtomicBool::new(false),
+            has_closed: AtomicBool::new(false),
             claims: Mutex::default(),
             watch: Mutex::new(Watch::new(job.rank, job.size())),
             news: Mutex::default(),

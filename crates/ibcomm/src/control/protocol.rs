@@ -54,6 +54,8 @@ pub(crate) struct Status {
     pub(crate) final_sends: Option<u64>,
     /// Whether it is closing, and has no receive left.
     pub(crate) has_stopped_receiving: bool,
+    /// Whether its close has ended, so that `failure` is its last word.
+    pub(crate) has_closed: bool,
     pub(crate) failure: Option<Error>,
 }
 

@@ -13,6 +13,7 @@ use crate::{Error, ErrorKind};
 
 /// How long to wait to hear why a peer has gone. It may only have been the first to give up.
 const LONGEST_EXPLANATION: Duration = Duration::from_secs(1);
+const FIRST_INQUIRY_GAP: Duration = Duration::from_millis(10);
 
 impl Core {
     pub(super) fn topics(&self) -> impl Iterator<Item = Topic> {
@@ -143,13 +144,16 @@ impl Core {
     /// Whether the trouble with `peer` has been accounted for, by a failure or a goodbye.
     fn await_explanation(&mut self, peer: usize, waiting: &Waiting) -> bool {
         let (shared, started) = (&*self.control.shared, Instant::now());
-        if shared.check().is_ok() {
-            self.control.inquire(peer, waiting.number());
-        }
+        let mut next_inquiry = Duration::ZERO;
         while shared.check().is_ok() && started.elapsed() < LONGEST_EXPLANATION {
+            if started.elapsed() >= next_inquiry {
+                next_inquiry = 2 * started.elapsed() + FIRST_INQUIRY_GAP;
+                self.control.inquire(peer, waiting.number());
+            }
             self.peers.collect(shared);
             if let Some(status) = self.peers.status(peer) {
-                let last_number = status.latest.map(|stamp| stamp[0]);
+                // Until it has closed, it may only be asking another rank what went wrong.
+                let last_number = status.latest.filter(|_| status.has_closed).map(|stamp| stamp[0]);
                 match diagnosis::judge(shared, waiting, peer, status) {
                     Err(fault) => self.announce(&fault, waiting),
                     // It made the same calls, and was dropped before the others had closed.

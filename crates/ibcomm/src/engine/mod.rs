@@ -181,11 +181,13 @@ impl Engine {
         self.reclaim();
         let core = self.core.as_mut().expect("an idle core comes back");
         core.note_closing();
-        match core.has_ended {
+        let outcome = match core.has_ended {
             true => core.control.shared.check(),
             // SAFETY: the call has no bytes.
             false => unsafe { core.run(Task::even(Operation::Close), Ok(Operands::none())) },
-        }
+        };
+        core.control.shared.finish_closing();
+        outcome
     }
 }
 

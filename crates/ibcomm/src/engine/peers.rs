@@ -43,7 +43,9 @@ impl Peers {
                 News::Unreachable { peer, cause } => drop(self.unreachable.insert(peer, cause)),
                 News::Status { peer, status } => {
                     // Answers may overtake each other, but a rank never goes back on closing.
-                    let stage = |s: &Status| (s.final_sends.is_some(), s.has_stopped_receiving);
+                    let stage = |s: &Status| {
+                        (s.final_sends.is_some(), s.has_stopped_receiving, s.has_closed)
+                    };
                     let known = self.statuses.entry(peer).or_default();
                     if stage(&status) >= stage(known) {
                         *known = status;

@@ -225,7 +225,9 @@ fn a_late_rank_fails_the_others_at_the_timeout() {
             await_signal("gave up");
         }
         let words = ["IBCOMM_TIMEOUT", "barrier", "for rank 1", "allreduce(3 i32, sum)"];
-        assert_eq!(assert_fails(comm.barrier(), ErrorKind::Timeout, &words).rank(), Some(1));
+        // The late rank finds the other's message, and may finish before the news comes.
+        let outcome = comm.barrier().and_then(|()| comm.barrier());
+        assert_eq!(assert_fails(outcome, ErrorKind::Timeout, &words).rank(), Some(1));
         signal("gave up");
     });
 }
