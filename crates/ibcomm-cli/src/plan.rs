@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use ibcomm::internal::parse_size;
+use ibcomm::internal::{DEFAULT_CHUNK_BYTES, parse_size};
 use ibcomm::{Algorithm, DataType};
 use ibcomm_bootstrap::internal::variable;
 use ibcomm_collectives::Layout;
@@ -12,13 +12,12 @@ use ibcomm_collectives::internal::{self as cost, CostModel, Demand, Prediction};
 use serde::Serialize;
 
 use crate::collective::Collective;
+use crate::launch::parse_count;
 use crate::output;
 
 /// Of the JSON document. It changes when a key goes, or changes its meaning.
 const VERSION: u32 = 1;
 const MOST_RANKS: usize = 1 << 20;
-/// The library's, unless `IBCOMM_CHUNKSIZE` is set.
-const DEFAULT_CHUNK: usize = 512 << 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,13 +25,13 @@ pub struct Args {
     #[arg(ignore_case = true)]
     collective: Collective,
     /// The ranks of the job
-    #[arg(long, value_name = "N", value_parser = parse_count)]
+    #[arg(long, value_name = "N", value_parser = parse_count::<MOST_RANKS>)]
     ranks: usize,
     /// The hosts that they are spread over, as evenly as they go
-    #[arg(long, value_name = "H", value_parser = parse_count, default_value_t = 1)]
+    #[arg(long, value_name = "H", value_parser = parse_count::<MOST_RANKS>, default_value_t = 1)]
     hosts: usize,
     /// The network adapters of each host
-    #[arg(long, value_name = "R", value_parser = parse_count, default_value_t = 1)]
+    #[arg(long, value_name = "R", value_parser = parse_count::<MOST_RANKS>, default_value_t = 1)]
     rails: usize,
     /// The links between hosts
     #[arg(long, ignore_case = true, default_value = "verbs")]
@@ -46,11 +45,6 @@ pub struct Args {
     /// Print one JSON document in place of the table
     #[arg(long)]
     json: bool,
-}
-
-fn parse_count(text: &str) -> Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MOST_RANKS).contains(count));
-    count.ok_or_else(|| format!("expected a number from 1 to {MOST_RANKS}"))
 }
 
 #[derive(Clone, Copy, clap::ValueEnum, Serialize)]
@@ -131,7 +125,7 @@ fn demand(&Args { collective, size, datatype, .. }: &Args) -> Result<Demand> {
         bytes: size - size % datatype.size(),
         widens: collective.reduces() && datatype.partial_size() > datatype.size(),
         is_even: true,
-        chunk_bytes: chunk.transpose()?.unwrap_or(DEFAULT_CHUNK),
+        chunk_bytes: chunk.transpose()?.unwrap_or(DEFAULT_CHUNK_BYTES),
     })
 }
 

@@ -5,20 +5,20 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
-use ibcomm::{Algorithm, Builder, Communicator, Launch, LinkKind, Op};
+use ibcomm::internal::ALL_LINKS;
+use ibcomm::{Algorithm, Builder, Communicator, Launch, Op};
 use ibcomm_bootstrap::Launcher;
 
 use crate::memory::{Arrays, Device, Memory, Place, Shape};
 use crate::{failure, launch, output};
 
 const DEFAULT_RANKS: usize = 2;
-const LINKS: [LinkKind; 3] = [LinkKind::Shm, LinkKind::Verbs, LinkKind::Tcp];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Ranks")]
 pub struct JobArgs {
     /// The ranks to start on this host, where no launcher has started them [default: 2]
-    #[arg(long, value_name = "N", value_parser = launch::parse_ranks)]
+    #[arg(long, value_name = "N", value_parser = launch::parse_count::<{ launch::MOST_RANKS }>)]
     ranks: Option<usize>,
     /// Where the data lies. A rank takes the GPU of its local rank, modulo their number
     #[arg(long, ignore_case = true, default_value = "cpu")]
@@ -133,9 +133,9 @@ impl Rank {
     pub fn links(&mut self) -> Result<Vec<String>> {
         let comm = &mut self.comm;
         let has = |link| (0..comm.size()).any(|peer| comm.link_to(peer) == Some(link));
-        let mut used = LINKS.map(|link| u8::from(has(link)));
+        let mut used = ALL_LINKS.map(|link| u8::from(has(link)));
         comm.allreduce_in_place(&mut used, Op::Or)?;
-        let used = LINKS.iter().zip(used).filter(|&(_, used)| used == 1);
+        let used = ALL_LINKS.iter().zip(used).filter(|&(_, used)| used == 1);
         Ok(used.map(|(link, _)| link.to_string()).collect())
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::CString;
 
 use ibcomm_reduce::{DataType, Op};
 use ibcomm_staging::DeviceError;
-use ibcomm_staging::internal::{Fold, MAX_SOURCES};
+use ibcomm_staging::internal::{Fold, MAX_SOURCES, key_flip};
 
 use crate::driver::sys::{
     FOLD_MAX_SOURCES, FOLD_PACK_BYTES, FOLD_THREADS, FOLD_UNROLL, FoldArguments,
@@ -120,11 +120,4 @@ impl Launch {
         let blocks = items.div_ceil(u64::from(FOLD_THREADS * FOLD_UNROLL)).clamp(1, MAX_BLOCKS);
         Ok(Self { kernel, blocks: blocks as u32, arguments })
     }
-}
-
-/// Flipping the sign bit orders signed integers as unsigned ones; flipping all reverses the order.
-fn key_flip(data_type: DataType, op: Op) -> u64 {
-    let signed = matches!(data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
-    let flip = u64::from(signed) << (8 * data_type.size() - 1);
-    if op == Op::Max { !flip } else { flip }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use cust::stream::{Stream, StreamFlags};
-use ibcomm_staging::internal::{Device, RawMemory, allocate_memory};
+use ibcomm_staging::internal::{Device, allocate_memory, locate_beside};
 use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
 
 use crate::Cuda;
@@ -60,10 +60,10 @@ impl Session {
         to: &mut impl DeviceMemoryMut<Cuda, Element = T>,
         from: &[T],
     ) -> Result<(), DeviceError> {
-        let Some(to) = self.locate(to, from)? else { return Ok(()) };
+        let Some(to) = locate_beside(&*self.gpu, to, from)? else { return Ok(()) };
         let (from, bytes) = (from.as_ptr().cast(), size_of_val(from));
         // SAFETY: both ranges are that long, and stay borrowed until `run` has waited.
-        self.run(|stream| unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, bytes, stream)) })
+        self.run(|stream| unsafe { call!(cuMemcpyHtoDAsync_v2(to.offset, from, bytes, stream)) })
     }
 
     /// Copies device memory to a slice of the same length, after the work on the session's stream.
@@ -72,25 +72,10 @@ impl Session {
         from: &impl DeviceMemory<Cuda, Element = T>,
         to: &mut [T],
     ) -> Result<(), DeviceError> {
-        let Some(from) = self.locate(from, to)? else { return Ok(()) };
+        let Some(from) = locate_beside(&*self.gpu, from, to)? else { return Ok(()) };
         let (bytes, to) = (size_of_val(to), to.as_mut_ptr().cast());
         // SAFETY: both ranges are that long, and stay borrowed until `run` has waited.
-        self.run(|stream| unsafe { call!(cuMemcpyDtoHAsync_v2(to, from, bytes, stream)) })
-    }
-
-    /// The address of device memory that can be copied to or from `host`, unless both are empty.
-    fn locate<T>(
-        &self,
-        memory: &impl RawMemory<Cuda>,
-        host: &[T],
-    ) -> Result<Option<u64>, DeviceError> {
-        let (start, bytes) = memory.range()?;
-        if bytes != size_of_val(host) {
-            let (there, here) = (bytes / size_of::<T>(), host.len());
-            let why = format!("the device memory has {there} elements, and the slice {here}");
-            return Err(DeviceError::InvalidArgument(why));
-        }
-        (bytes > 0).then(|| self.gpu.check_memory(start, bytes).map(|()| start.offset)).transpose()
+        self.run(|stream| unsafe { call!(cuMemcpyDtoHAsync_v2(to, from.offset, bytes, stream)) })
     }
 
     /// Queues work on the stream, and waits for it.

@@ -8,7 +8,7 @@ use std::sync::{Mutex, OnceLock};
 
 use ibcomm_reduce::{DataType, Op};
 use ibcomm_staging::DeviceError;
-use ibcomm_staging::internal::{DevicePtr, Fold, FoldSource, MAX_SOURCES};
+use ibcomm_staging::internal::{DevicePtr, Fold, FoldSource, MAX_SOURCES, key_flip};
 use opencl3::command_queue::CommandQueue;
 use opencl3::device::CL_DEVICE_TYPE_CPU;
 use opencl3::event::Event;
@@ -51,13 +51,10 @@ impl Operation {
 
     /// What does `op`, and the bits to flip so that the wanted extreme is the unsigned least.
     fn of(data_type: DataType, op: Op) -> Result<(Self, u64), DeviceError> {
-        let is_signed = !data_type.is_float() && data_type != kernel_type(data_type);
-        let sign = u64::from(is_signed) << (8 * data_type.size() - 1);
         Ok(match op {
             Op::Sum | Op::Avg => (Self::Sum, 0),
             Op::Prod => (Self::Product, 0),
-            Op::Min => (Self::Extreme, sign),
-            Op::Max => (Self::Extreme, !sign),
+            Op::Min | Op::Max => (Self::Extreme, key_flip(data_type, op)),
             Op::And => (Self::And, 0),
             Op::Or => (Self::Or, 0),
             Op::Xor => (Self::Xor, 0),

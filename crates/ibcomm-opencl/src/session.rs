@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use ibcomm_staging::internal::{Device, DevicePtr, allocate_memory};
+use ibcomm_staging::internal::{Device, allocate_memory, locate_beside};
 use ibcomm_staging::{DeviceError, DeviceMemory, DeviceMemoryMut};
 use opencl3::command_queue::CommandQueue;
-use opencl3::event::Event;
 
 use crate::OpenCl;
 use crate::accelerator::Accelerator;
@@ -53,10 +52,11 @@ impl Session {
         to: &mut impl DeviceMemoryMut<OpenCl, Element = T>,
         from: &[T],
     ) -> Result<(), DeviceError> {
-        // SAFETY: both ranges are that long, and stay borrowed until `transfer` has waited.
-        self.transfer(to, from.len(), |to, bytes| unsafe {
-            start_upload(&self.queue, from.as_ptr().cast(), to, bytes)
-        })
+        let Some(to) = locate_beside(&*self.accelerator, to, from)? else { return Ok(()) };
+        // SAFETY: both ranges are that long, and stay borrowed until the copy has ended.
+        let copy =
+            unsafe { start_upload(&self.queue, from.as_ptr().cast(), to, size_of_val(from)) };
+        copy?.wait().map_err(failed("clWaitForEvents"))
     }
 
     /// Copies device memory to a slice of the same length, after the work on the session's queue.
@@ -65,32 +65,11 @@ impl Session {
         from: &impl DeviceMemory<OpenCl, Element = T>,
         to: &mut [T],
     ) -> Result<(), DeviceError> {
-        // SAFETY: both ranges are that long, and stay borrowed until `transfer` has waited.
-        self.transfer(from, to.len(), |from, bytes| unsafe {
-            start_download(&self.queue, from, to.as_mut_ptr().cast(), bytes)
-        })
-    }
-
-    /// Checks that `memory` is usable and has `len` elements, then runs `copy` on it to its end.
-    fn transfer<T>(
-        &self,
-        memory: &impl DeviceMemory<OpenCl, Element = T>,
-        len: usize,
-        copy: impl FnOnce(DevicePtr, usize) -> Result<Event, DeviceError>,
-    ) -> Result<(), DeviceError> {
-        match memory.range()? {
-            (_, bytes) if bytes != len * size_of::<T>() => {
-                Err(DeviceError::InvalidArgument(format!(
-                    "the device memory has {} elements, and the slice {len}",
-                    bytes / size_of::<T>()
-                )))
-            }
-            (_, 0) => Ok(()),
-            (start, bytes) => {
-                self.accelerator.check_memory(start, bytes)?;
-                copy(start, bytes)?.wait().map_err(failed("clWaitForEvents"))
-            }
-        }
+        let Some(from) = locate_beside(&*self.accelerator, from, to)? else { return Ok(()) };
+        let (bytes, to) = (size_of_val(to), to.as_mut_ptr().cast());
+        // SAFETY: both ranges are that long, and stay borrowed until the copy has ended.
+        let copy = unsafe { start_download(&self.queue, from, to, bytes) };
+        copy?.wait().map_err(failed("clWaitForEvents"))
     }
 }
 

@@ -158,3 +158,11 @@ pub trait Queue: Send {
     /// Waits until nothing on this queue touches memory any more, after an error too.
     fn drain(&mut self) -> Result<(), DeviceError>;
 }
+
+/// The bits to flip so that the extreme that `op` wants is the unsigned least. Flipping the sign bit
+/// orders signed integers as unsigned ones; flipping all reverses the order.
+pub fn key_flip(data_type: DataType, op: Op) -> u64 {
+    let signed = matches!(data_type, DataType::I8 | DataType::I16 | DataType::I32 | DataType::I64);
+    let flip = u64::from(signed) << (8 * data_type.size() - 1);
+    if op == Op::Max { !flip } else { flip }
+}

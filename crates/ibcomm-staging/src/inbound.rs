@@ -3,8 +3,6 @@
 //! A chunk takes a slot only once all its sources have arrived, so it then ends without any help
 //! from a peer, and all peers can share one ring of slots. A slot has a pinned half and a device half.
 
-use ibcomm_pool::Pool;
-use ibcomm_pool::internal::{Location, Locator};
 use ibcomm_transport::internal::Exchange;
 use ibcomm_transport::{DONE, Target, Ticket};
 
@@ -54,7 +52,6 @@ struct Slot {
 
 pub(crate) struct Inbound {
     pinned: Pinned,
-    location: Option<Location>,
     inbox: Box<dyn Allocation>,
     slots: [Slot; SLOTS],
     slot_bytes: usize,
@@ -64,12 +61,10 @@ pub(crate) struct Inbound {
 }
 
 impl Inbound {
-    pub(crate) fn new(pinned: Pinned, pool: &Pool, inbox: Box<dyn Allocation>) -> Self {
+    pub(crate) fn new(pinned: Pinned, inbox: Box<dyn Allocation>) -> Self {
         let bytes = pinned.buffer.len();
-        let location = Locator::new(pool.clone()).locate(pinned.start.as_ptr(), bytes);
         Self {
             pinned,
-            location,
             inbox,
             slots: Default::default(),
             slot_bytes: bytes / SLOTS,
@@ -130,9 +125,7 @@ impl Inbound {
                 len
             }
             Origin::Link(peer) => {
-                let pooled = self
-                    .location
-                    .map(|location| location.advanced(Self::index(number) * self.slot_bytes));
+                let pooled = self.pinned.pooled(Self::index(number) * self.slot_bytes);
                 let target = Target {
                     start: self.halves(number, 0).0,
                     len: len.min(self.slot_bytes),

@@ -92,6 +92,9 @@ impl Ipc {
 
     /// Makes this rank's offer on a link, and answers the peer's, if either is still to do.
     pub(crate) fn negotiate(&mut self, peer: usize, link: &mut dyn Link) {
+        if self.export.is_none() && self.importer.is_none() && self.refusal.is_none() {
+            return;
+        }
         let Some(mut loans) = link.device_loans() else { return };
         if let Some(refusal) = self.refusal.take() {
             tracing::warn!(

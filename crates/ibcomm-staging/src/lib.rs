@@ -40,7 +40,7 @@ pub mod internal {
     pub use crate::call::{DeviceCall, DeviceJob, StageFault};
     pub use crate::caller::{RawMemory, RawStream};
     pub use crate::device::*;
-    pub use crate::memory::allocate_memory;
+    pub use crate::memory::{allocate_memory, locate_beside};
     pub use crate::queues::After;
     pub use crate::stage::{Role, Stage, StageOptions};
 }

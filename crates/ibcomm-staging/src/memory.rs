@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use crate::caller::RawMemory;
-use crate::device::{Allocation, DevicePtr};
+use crate::device::{Allocation, Device, DevicePtr};
 use crate::{DeviceError, DeviceMemory, DeviceMemoryMut, OwnedDeviceMemory};
 
 /// Elements of `T` on a device of kind `B`, which are freed when dropped. A device's session makes it.
@@ -28,6 +28,21 @@ pub unsafe fn allocate_memory<B, T, A: Allocation + 'static>(
     let bytes = len.saturating_mul(size_of::<T>());
     let allocation = if bytes > 0 { Some(Box::new(allocate(bytes)?) as _) } else { None };
     Ok(Memory { allocation, len, types: PhantomData })
+}
+
+/// The start of device memory that can be copied to or from `host`, unless both are empty.
+pub fn locate_beside<B, T>(
+    device: &dyn Device,
+    memory: &impl RawMemory<B>,
+    host: &[T],
+) -> Result<Option<DevicePtr>, DeviceError> {
+    let (start, bytes) = memory.range()?;
+    if bytes != size_of_val(host) {
+        let (there, here) = (bytes / size_of::<T>(), host.len());
+        let why = format!("the device memory has {there} elements, and the slice {here}");
+        return Err(DeviceError::InvalidArgument(why));
+    }
+    (bytes > 0).then(|| device.check_memory(start, bytes).map(|()| start)).transpose()
 }
 
 impl<B, T> Memory<B, T> {

@@ -5,8 +5,6 @@
 
 use std::collections::VecDeque;
 
-use ibcomm_pool::Pool;
-use ibcomm_pool::internal::{Location, Locator};
 use ibcomm_transport::{DONE, Link, LinkError, Outgoing, Stamp, Ticket, Usage};
 
 use crate::DeviceError;
@@ -51,7 +49,6 @@ struct Lane {
 
 pub(crate) struct Outbound {
     pinned: Pinned,
-    location: Option<Location>,
     exported_bytes: usize,
     /// One per peer of the call.
     lanes: Vec<Lane>,
@@ -62,12 +59,9 @@ pub(crate) struct Outbound {
 }
 
 impl Outbound {
-    pub(crate) fn new(pinned: Pinned, pool: &Pool, exported_bytes: usize) -> Self {
-        let location =
-            Locator::new(pool.clone()).locate(pinned.start.as_ptr(), pinned.buffer.len());
+    pub(crate) fn new(pinned: Pinned, exported_bytes: usize) -> Self {
         Self {
             pinned,
-            location,
             exported_bytes,
             lanes: Vec::new(),
             peers: 0,
@@ -168,7 +162,7 @@ impl Outbound {
                 loans.lend(stamp, offset, rest)?.map(|ticket| (rest, ticket))
             } else {
                 let start = self.pinned.start.as_ptr().wrapping_add(offset);
-                let pooled = self.location.map(|location| location.advanced(offset));
+                let pooled = self.pinned.pooled(offset);
                 let message =
                     Outgoing { stamp, start, len: rest, pooled, may_lend, usage: chunk.usage };
                 // SAFETY: the slot is filled, and is not reused before the ticket is done.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use ibcomm_collectives::Place;
 use ibcomm_collectives::internal::{Schedule, Shape};
+use ibcomm_pool::internal::{Location, Locator};
 use ibcomm_pool::{Buffer, Pool, PoolError};
 use ibcomm_transport::Link;
 use ibcomm_transport::internal::Exchange;
@@ -60,6 +61,7 @@ pub(crate) struct Pinned {
     _pin: Box<dyn Send>,
     pub(crate) start: NonNull<u8>,
     pub(crate) buffer: Buffer<u8>,
+    location: Option<Location>,
 }
 
 // SAFETY: `start` only points into `buffer`, which is `Send`.
@@ -75,7 +77,13 @@ impl Pinned {
         let start = NonNull::from(&mut *buffer).cast();
         // SAFETY: the buffer is whole pages, and outlives the pin.
         let pin = unsafe { device.pin(start, bytes) }?;
-        Ok(Self { _pin: pin, start, buffer })
+        let location = Locator::new(pool.clone()).locate(start.as_ptr(), bytes);
+        Ok(Self { _pin: pin, start, buffer, location })
+    }
+
+    /// Where the byte at `offset` is in the pool.
+    pub(crate) fn pooled(&self, offset: usize) -> Option<Location> {
+        self.location.map(|location| location.advanced(offset))
     }
 }
 
@@ -117,8 +125,8 @@ impl Stage {
         let bounce = (shares && receives).then(|| pinned(PART_ALIGNMENT)).transpose()?;
         Ok(Self {
             queues: Queues::new(&*device, if is_whole { options.streams } else { 1 })?,
-            outbound: Outbound::new(pinned(part(sends))?, pool, 3 * eighth),
-            inbound: Inbound::new(pinned(part(receives))?, pool, inbox),
+            outbound: Outbound::new(pinned(part(sends))?, 3 * eighth),
+            inbound: Inbound::new(pinned(part(receives))?, inbox),
             ipc: Ipc::new(&device, if shares && sends { 3 * eighth } else { 0 }, bounce)?,
             operands: Vec::new(),
             scratch: scratch.map(|scratch| (scratch, 4 * eighth)),

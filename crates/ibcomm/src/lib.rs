@@ -30,6 +30,7 @@
 //! | `cuda`, `opencl` | device memory for [`Communicator::on`], in the modules of those names |
 //! | `nvtx` | a named range for each call and its phases, in the `ibcomm` domain |
 
+mod bell;
 mod builder;
 mod call;
 mod calls;
@@ -67,5 +68,6 @@ pub use stats::Stats;
 pub mod internal {
     #[cfg(any(test, feature = "_simulation"))]
     pub use crate::engine::simulation::{Cluster, Row, Sweep};
-    pub use crate::settings::{parse_duration, parse_size};
+    pub use crate::engine::{DEFAULT_CHUNK_BYTES, EAGER_BYTES};
+    pub use crate::settings::{ALL_LINKS, parse_size};
 }

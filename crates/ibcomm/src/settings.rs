@@ -13,7 +13,8 @@ use ibcomm_transport::LinkKind;
 use crate::engine::PlanOptions;
 use crate::{Error, Result};
 
-pub(crate) const ALL_LINKS: [LinkKind; 3] = [LinkKind::Shm, LinkKind::Verbs, LinkKind::Tcp];
+/// Every kind of link, best first.
+pub const ALL_LINKS: [LinkKind; 3] = [LinkKind::Shm, LinkKind::Verbs, LinkKind::Tcp];
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const DEFAULT_LIVENESS: Duration = Duration::from_secs(60);
 const DEFAULT_WORK_BYTES: usize = 128 << 20;
@@ -197,7 +198,7 @@ pub fn parse_size(text: &str) -> Parsed<usize> {
 }
 
 /// Reads a limit such as `30`, `30s`, `10m` or `none`. A bare number is in seconds.
-pub fn parse_duration(text: &str) -> Parsed<Option<Duration>> {
+fn parse_duration(text: &str) -> Parsed<Option<Duration>> {
     let mut text = text.trim().to_lowercase();
     if text == "none" {
         return Ok(None);

@@ -147,13 +147,7 @@ impl Cluster {
                 over(bridge, &made_up_hosts(bridge.hosts.len(), 2))?
             }
             Self::Namespaces(bridge) => {
-                let enter = |(host, rank): (usize, Command)| {
-                    launchers::wrap(bridge.hosts[host].command("env"), &rank)
-                };
-                return Ok(launchers::direct(&case.command, &case.layout)
-                    .into_iter()
-                    .map(enter)
-                    .collect());
+                return Ok(launchers::on_bridge(bridge, &case.command, &case.layout));
             }
             Self::NamespacesByHostfile(bridge, hosts) => over(bridge, hosts)?,
             Self::OwnSlurm(slurm) => {

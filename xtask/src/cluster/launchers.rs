@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::bridge;
+use super::bridge::{self, Bridge};
 use super::cases::Case;
 use super::hostfile::Host;
 use crate::machine::Machine;
@@ -30,6 +30,12 @@ const BATCH_JOB_VARIABLES: [&str; 9] = [
     "LSB_MCPU_HOSTS",
     "PE_HOSTFILE",
 ];
+
+/// As [`direct`], with each rank inside its host of `bridge`.
+pub fn on_bridge(bridge: &Bridge, program: &Command, layout: &[usize]) -> Vec<Command> {
+    let enter = |(host, rank): (usize, Command)| wrap(bridge.hosts[host].command("env"), &rank);
+    direct(program, layout).into_iter().map(enter).collect()
+}
 
 /// One command for each rank, with its host's index, as a site's own script would start them.
 pub fn direct(program: &Command, layout: &[usize]) -> Vec<(usize, Command)> {

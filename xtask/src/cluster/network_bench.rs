@@ -93,10 +93,8 @@ fn plain_stream(bridge: &Bridge) -> Result<f64> {
 fn allreduce(bridge: &Bridge, program: &Path, ranks_per_host: usize, size: &str) -> Result<Value> {
     let mut bench = Command::new(program);
     bench.args(["bench", "-b", size, "-e", size, "-n", "5", "-w", "1", "-a", "max", "--json"]);
-    let ranks = launchers::direct(&bench, &vec![ranks_per_host; bridge.hosts.len()]);
-    let on_host =
-        |(host, rank): (usize, Command)| launchers::wrap(bridge.hosts[host].command("env"), &rank);
-    let outcome = execute::here(ranks.into_iter().map(on_host).collect(), LIMIT)?;
+    let layout = vec![ranks_per_host; bridge.hosts.len()];
+    let outcome = execute::here(launchers::on_bridge(bridge, &bench, &layout), LIMIT)?;
     let output = outcome.output.join("\n");
     ensure!(outcome.failure.is_none(), "the allreduce failed:\n{output}");
     let report: Value = serde_json::from_str(&output).with_context(|| output.clone())?;

@@ -1,14 +1,12 @@
 //! The cases of `ibcomm check --matrix`, and their names.
 
 use anyhow::{Result, ensure};
+use ibcomm::internal::{DEFAULT_CHUNK_BYTES, EAGER_BYTES};
 use ibcomm::{Algorithm, DataType, Op};
 use ibcomm_collectives::Collective as Planned;
 
 use crate::case::Case;
 use crate::collective::Collective::{self, *};
-
-/// Up to this many bytes, a send does not wait for its receive.
-const EAGER_BYTES: usize = 32 << 10;
 
 /// How much data the cases have.
 #[derive(Clone, Copy)]
@@ -22,8 +20,12 @@ pub struct Scale {
     long_types: usize,
 }
 
-pub const FULL: Scale =
-    Scale { chunk: 512 << 10, longest: 5_000_000, short_types: DataType::ALL.len(), long_types: 3 };
+pub const FULL: Scale = Scale {
+    chunk: DEFAULT_CHUNK_BYTES,
+    longest: 5_000_000,
+    short_types: DataType::ALL.len(),
+    long_types: 3,
+};
 pub const QUICK: Scale = Scale { chunk: 64 << 10, longest: 270_000, short_types: 3, long_types: 1 };
 
 /// What is done with a case.

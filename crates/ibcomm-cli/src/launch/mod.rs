@@ -22,12 +22,12 @@ use signals::Signals;
 use supervisor::Supervisor;
 
 /// More than any host can use, and few enough that a slip of the finger is no fork bomb.
-const MOST_RANKS: usize = 4096;
+pub const MOST_RANKS: usize = 4096;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The number of ranks
-    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_count::<MOST_RANKS>)]
     ranks: usize,
     /// Let every rank run on any CPU, in place of its own share
     #[arg(long)]
@@ -37,9 +37,9 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn parse_ranks(text: &str) -> Result<usize, String> {
-    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MOST_RANKS).contains(ranks));
-    ranks.ok_or_else(|| format!("expected a number from 1 to {MOST_RANKS}"))
+pub fn parse_count<const MOST: usize>(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MOST).contains(count));
+    count.ok_or_else(|| format!("expected a number from 1 to {MOST}"))
 }
 
 pub fn run(args: &Args) -> Result<u8> {

@@ -9,13 +9,15 @@ use crate::{Layout, Place, Plan};
 
 /// The number of blocks: room to pack the largest round, and to receive every round.
 pub(crate) fn blocks(ranks: usize) -> usize {
-    let hops = (0..ranks.next_power_of_two().ilog2()).map(|bit| moved(ranks, 1 << bit));
-    ranks.max(ranks / 2 + hops.sum::<usize>())
+    ranks.max(ranks / 2 + rounds(ranks).map(|(_, parts)| parts).sum::<usize>())
 }
 
-/// How many parts move in the round that skips `skip` ranks.
-pub(crate) fn moved(ranks: usize, skip: usize) -> usize {
-    ranks / (2 * skip) * skip + (ranks % (2 * skip)).saturating_sub(skip)
+/// For each round, how many ranks it skips and how many parts move.
+pub(crate) fn rounds(ranks: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..ranks.next_power_of_two().ilog2()).map(move |bit| {
+        let skip = 1 << bit;
+        (skip, ranks / (2 * skip) * skip + (ranks % (2 * skip)).saturating_sub(skip))
+    })
 }
 
 pub(super) fn alltoall(rank: usize, layout: &Layout) -> Plan {
@@ -26,13 +28,12 @@ pub(super) fn alltoall(rank: usize, layout: &Layout) -> Plan {
     // By the distance that it travels in all, where the part is that this rank now has.
     let mut held: Vec<(usize, Place)> = (0..ranks).map(|d| (ahead(d), Place::Input)).collect();
     let mut free = ranks / 2;
-    for skip in (0..ranks.next_power_of_two().ilog2()).map(|bit| 1 << bit) {
+    for (skip, count) in rounds(ranks) {
         let moving = held.iter_mut().enumerate().filter(|(distance, _)| distance & skip != 0);
         for (packed, (_, part)) in moving.enumerate() {
             plan.copy(part.0, part.1, packed, Place::Transit);
             *part = (free + packed, Place::Transit);
         }
-        let count = moved(ranks, skip);
         plan.send(ahead(skip), 0..count, Place::Transit);
         plan.receive(ahead(ranks - skip), free..free + count, Place::Transit);
         free += count;

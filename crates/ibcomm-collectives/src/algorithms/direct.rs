@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::tree::{self, Tree};
-use crate::{Collective, Place, Plan, Source};
+use crate::{Algorithm, Collective, Place, Plan, Source};
 
 /// Ranks that all talk to each other, as the one at `position` sees them.
 pub(super) struct Clique<'a> {
@@ -72,7 +72,7 @@ pub(super) fn plan(collective: Collective, rank: usize, ranks: usize) -> Plan {
         _ if collective.has_parts() => Plan::over_parts(0..ranks),
         _ => Plan::new(ranks),
     };
-    plan.is_scratch_free = !matches!(collective, Collective::Reduce(_));
+    plan.is_scratch_free = Algorithm::Direct.is_scratch_free(collective);
     let keep_own = |plan: &mut Plan, target| plan.copy(rank, Place::Input, target, Place::Output);
     match collective {
         Collective::Allreduce => {

@@ -16,7 +16,7 @@ mod tree;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use self::bruck::{blocks as bruck_blocks, moved as bruck_moved};
+pub(crate) use self::bruck::{blocks as bruck_blocks, rounds as bruck_rounds};
 pub(crate) use self::circulant::skips;
 pub(crate) use self::hierarchical::MOST_HOSTS_IN_A_RING;
 use self::team::Phases;
@@ -144,6 +144,11 @@ impl Algorithm {
                 || layout.ranks() <= 2
                 || self.is_direct_on(layout)
                 || pairs_lowest_first())
+    }
+
+    /// Whether no rank's plan has partial results or blocks in transit.
+    pub(crate) fn is_scratch_free(self, collective: Collective) -> bool {
+        self == Self::Direct && !matches!(collective, Collective::Reduce(_))
     }
 
     /// Whether it comes to the same as `Direct`.

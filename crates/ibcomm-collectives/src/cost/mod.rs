@@ -123,8 +123,7 @@ impl CostModel {
         };
 
         let parts = if collective.has_parts() { estimate.ranks } else { 1 };
-        let is_scratch_free =
-            algorithm == Algorithm::Direct && !matches!(collective, Collective::Reduce(_));
+        let is_scratch_free = algorithm.is_scratch_free(collective);
         let window =
             window(collective, blocks, is_scratch_free, Widths { element: 1, partial }, chunk);
         let windows = demand.bytes.div_ceil(parts).div_ceil(window).max(1) as f64;

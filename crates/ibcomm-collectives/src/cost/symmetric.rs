@@ -2,7 +2,7 @@
 
 use super::tally::Hop;
 use super::{Counts, Estimate, ceil_log2};
-use crate::algorithms::{MOST_HOSTS_IN_A_RING, bruck_blocks, bruck_moved, skips};
+use crate::algorithms::{MOST_HOSTS_IN_A_RING, bruck_blocks, bruck_rounds, skips};
 use crate::{Algorithm, Collective};
 
 /// A reduce-scatter, an allgather or both, on ranks in a circle.
@@ -178,8 +178,7 @@ impl Estimate {
     fn bruck(&mut self) -> Counts {
         let (rounds, part) = (ceil_log2(self.ranks), self.bytes / self.ranks as f64);
         let mut moved = 0;
-        for skip in (0..rounds).map(|bit| 1 << bit) {
-            let parts = bruck_moved(self.ranks, skip);
+        for (skip, parts) in bruck_rounds(self.ranks) {
             let hop = Hop::of(parts as f64 * part).among(self.crowd_at(skip));
             self.tally.rounds(1, hop.across_rails(self.changes_rail(skip)));
             moved += parts;

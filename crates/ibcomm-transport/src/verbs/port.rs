@@ -107,7 +107,7 @@ impl Port {
 
     /// The adapter and the port's number, such as `mlx5_0:1`.
     pub fn name(&self) -> String {
-        format!("{}:{}", self.choice.port.device, self.choice.port.number)
+        self.choice.port.name()
     }
 
     /// Makes one end of a link, with all the memory that it will need.

@@ -11,14 +11,13 @@ mod watch;
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 
 use ibcomm_transport::Link;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{Timespec, poll};
 use tokio::runtime;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -29,6 +28,7 @@ pub(crate) use self::recorder::Recorder;
 use self::socket::Connection;
 pub(crate) use self::thread::ControlThread;
 use self::watch::Watch;
+use crate::bell::Bell;
 use crate::startup::{Job, Member};
 use crate::sync::lock;
 use crate::{Error, Result};
@@ -65,8 +65,8 @@ pub(crate) struct Shared {
     watch: Mutex<Watch>,
     news: Mutex<Vec<News>>,
     has_news: AtomicBool,
-    /// Readable while there is news or a failure.
-    pub(crate) alarm: OwnedFd,
+    /// Wakes whichever thread sleeps on this communicator, for news or a failure.
+    pub(crate) alarm: Bell,
     runtime: runtime::Handle,
     /// This communicator's tasks on the control thread, until it has left.
     tasks: Mutex<Option<JoinSet<()>>>,
@@ -87,7 +87,7 @@ impl Shared {
         let is_first = self.failure.set((error.clone(), from_afar.clone())).is_ok();
         if is_first {
             lock(&self.watch).tell_all(&Message::Failed(from_afar));
-            self.sound_alarm();
+            self.alarm.ring();
             // The subscriber is the application's code, and the caller has memory to let go of.
             let log = || tracing::debug!(rank, "the communicator has failed: {error}");
             let _ = panic::catch_unwind(AssertUnwindSafe(log));
@@ -136,12 +136,7 @@ impl Shared {
     fn publish(&self, news: News) {
         lock(&self.news).push(news);
         self.has_news.store(true, Ordering::Release);
-        self.sound_alarm();
-    }
-
-    /// Wakes whichever thread sleeps on this communicator.
-    pub(crate) fn sound_alarm(&self) {
-        let _ = rustix::io::write(&self.alarm, &1u64.to_ne_bytes());
+        self.alarm.ring();
     }
 
     /// The news since the last time. With none, it takes no lock.
@@ -153,16 +148,11 @@ impl Shared {
         }
     }
 
-    /// Call after a sleep, and before looking for news.
-    pub(crate) fn silence_alarm(&self) {
-        let _ = rustix::io::read(&self.alarm, &mut [0; 8]);
-    }
-
     /// Sleeps until the alarm sounds, or for a millisecond.
     pub(crate) fn await_news(&self) {
         let limit = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-        if poll(&mut [PollFd::new(&self.alarm, PollFlags::IN)], Some(&limit)) == Ok(1) {
-            self.silence_alarm();
+        if poll(&mut [self.alarm.interest()], Some(&limit)) == Ok(1) {
+            self.alarm.silence();
         }
     }
 
@@ -192,7 +182,7 @@ impl Control {
             watch: Mutex::new(Watch::new(job.rank, job.size())),
             news: Mutex::default(),
             has_news: AtomicBool::new(false),
-            alarm: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            alarm: Bell::new()?,
             runtime: thread.runtime.clone(),
             tasks: Mutex::new(Some(JoinSet::new())),
             job,

@@ -157,7 +157,7 @@ pub(super) async fn listen(shared: &Shared, connection: Connection, peer: usize)
             watch.tell_all(&Message::Failed(from_afar.clone()));
         }
     }
-    shared.sound_alarm();
+    shared.alarm.ring();
     loop {
         match connection.receive().await {
             Ok(Message::Heartbeat) => {

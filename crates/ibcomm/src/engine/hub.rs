@@ -57,7 +57,7 @@ impl Hub {
     pub(super) fn visit<'a>(self: &'a Arc<Self>) -> Visit<'a> {
         let guard = try_lock(&self.core).unwrap_or_else(|| {
             self.knocking.fetch_add(1, SeqCst);
-            self.shared.sound_alarm();
+            self.shared.alarm.ring();
             let guard = lock(&self.core);
             self.knocking.fetch_sub(1, SeqCst);
             guard

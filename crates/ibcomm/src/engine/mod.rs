@@ -30,6 +30,8 @@ use self::completion::{Completion, Notice};
 use self::core::Core;
 use self::hub::Hub;
 pub(crate) use self::hub::Started;
+pub use self::mail::EAGER_BYTES;
+pub use self::planner::DEFAULT_CHUNK_BYTES;
 pub(crate) use self::planner::{PlanOptions, out_of_order};
 use self::progress::Progress;
 use self::wait::{Backoff, Hooks};

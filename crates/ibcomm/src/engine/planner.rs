@@ -16,7 +16,8 @@ use crate::geometry::{Arguments, Geometry};
 use crate::order::{Counts, ElementType, Operands};
 use crate::{Error, Result};
 
-const DEFAULT_CHUNK_BYTES: usize = 512 << 10;
+/// The chunk, unless `IBCOMM_CHUNKSIZE` is set.
+pub const DEFAULT_CHUNK_BYTES: usize = 512 << 10;
 /// Bounds what a program that never repeats a call makes the caches hold, in words of counts.
 const MOST_CACHED_WORDS: usize = 1 << 18;
 const WORDS_PER_ROUTE: usize = 64;

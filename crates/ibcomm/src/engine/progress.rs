@@ -2,19 +2,19 @@
 //! all the communicators that are made from one, and starts with their first such call.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::poll;
 
 use super::completion::Completion;
 use super::hub::{Hub, Visit};
 use super::track::Pass;
 use super::wait::Backoff;
+use crate::bell::Bell;
 use crate::sync::lock;
 
 /// The communicators that have asked for the thread since it last looked.
@@ -22,7 +22,7 @@ pub(super) struct Roll {
     callers: Mutex<Vec<Weak<Hub>>>,
     has_news: AtomicBool,
     is_stopping: AtomicBool,
-    bell: OwnedFd,
+    bell: Bell,
 }
 
 impl Roll {
@@ -37,14 +37,14 @@ impl Roll {
 
     fn ring(&self) {
         if !self.has_news.swap(true, SeqCst) {
-            let _ = rustix::io::write(&self.bell, &1_u64.to_ne_bytes());
+            self.bell.ring();
         }
     }
 
     fn serve(&self) {
-        let (mut hubs, mut backoff) = (Vec::new(), Backoff::new(Some(self.bell.as_fd())));
+        let (mut hubs, mut backoff) = (Vec::new(), Backoff::new(Some(&self.bell)));
         loop {
-            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+            self.bell.silence();
             self.has_news.store(false, SeqCst);
             if self.is_stopping.load(SeqCst) {
                 return;
@@ -53,7 +53,7 @@ impl Roll {
             hubs.sort_unstable_by_key(Arc::as_ptr);
             hubs.dedup_by_key(|hub| Arc::as_ptr(hub));
             if hubs.is_empty() {
-                let _ = poll(&mut [PollFd::new(&self.bell, PollFlags::IN)], None);
+                let _ = poll(&mut [self.bell.interest()], None);
             } else if let Ok(still_busy) =
                 // A core that panics has failed its calls, and the others go on.
                 panic::catch_unwind(AssertUnwindSafe(|| {
@@ -100,7 +100,7 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new() -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let bell = Bell::new()?;
         let (callers, has_news, is_stopping, thread) = Default::default();
         Ok(Self { roll: Arc::new(Roll { callers, has_news, is_stopping, bell }), thread })
     }

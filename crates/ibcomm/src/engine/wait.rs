@@ -1,7 +1,6 @@
 //! Waiting: spin briefly, then yield, then sleep. Meanwhile, call the hooks and heed the control
 //! thread, and ask the peers what they are doing if it takes long.
 
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
@@ -9,7 +8,7 @@ use std::{hint, thread};
 use ibcomm_bootstrap::WaitHook;
 use ibcomm_transport::internal::PeerFault;
 use ibcomm_transport::{Link, LinkError};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{Timespec, poll};
 
 use super::core::Core;
 use super::diagnosis::{Waiting, judge};
@@ -17,6 +16,7 @@ use super::fault::{Fault, Topic};
 use super::mail::Needs;
 use super::track::Pass;
 use crate::Error;
+use crate::bell::Bell;
 use crate::control::Channel;
 use crate::startup::Job;
 use crate::sync::try_lock;
@@ -88,7 +88,7 @@ impl Patience {
 pub(super) struct Backoff<'a> {
     /// The progress thread's bell. That thread calls no hook, and sleeps instead of yielding: a
     /// sleeper takes the CPU back from a computation at once, and a yielder only after its slice.
-    bell: Option<BorrowedFd<'a>>,
+    bell: Option<&'a Bell>,
     passes: u32,
     is_yielding: bool,
     stalled_since: Option<Instant>,
@@ -96,7 +96,7 @@ pub(super) struct Backoff<'a> {
 
 impl<'a> Backoff<'a> {
     #[inline]
-    pub(super) fn new(bell: Option<BorrowedFd<'a>>) -> Self {
+    pub(super) fn new(bell: Option<&'a Bell>) -> Self {
         Self { bell, passes: 0, is_yielding: false, stalled_since: None }
     }
 
@@ -163,10 +163,8 @@ impl<'a> Backoff<'a> {
             let has_hooks = self.bell.is_none() && cores[0].patience.hooks.0.is_some();
             let limit = if has_hooks { HOOK_PERIOD } else { LONGEST_SLEEP };
             let limit = if pass == Pass::Polling { POLLING_SLEEP } else { limit };
-            let alarms =
-                cores.iter().map(|core| PollFd::new(&core.control.shared.alarm, PollFlags::IN));
-            let mut fds: Vec<_> = alarms.collect();
-            fds.extend(self.bell.map(|bell| PollFd::from_borrowed_fd(bell, PollFlags::IN)));
+            let bells = cores.iter().map(|core| &core.control.shared.alarm).chain(self.bell);
+            let mut fds: Vec<_> = bells.clone().map(Bell::interest).collect();
             for (core, armed) in cores.iter().zip(&armed) {
                 let links =
                     armed.iter().filter_map(|&(channel, peer)| core.peers.link(channel, peer));
@@ -175,12 +173,9 @@ impl<'a> Backoff<'a> {
             // A signal only makes the sleep shorter.
             let _ =
                 poll(&mut fds, Some(&Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() }));
-            let alarmed = cores.iter().zip(&fds).filter(|(_, alarm)| !alarm.revents().is_empty());
-            alarmed.for_each(|(core, _)| core.control.shared.silence_alarm());
             // A ring may come after its news has been taken, and would then end every sleep.
-            if let Some(bell) = self.bell.filter(|_| !fds[cores.len()].revents().is_empty()) {
-                let _ = rustix::io::read(bell, &mut [0; 8]);
-            }
+            let rung = bells.zip(&fds).filter(|(_, polled)| !polled.revents().is_empty());
+            rung.for_each(|(bell, _)| bell.silence());
         } else {
             (self.is_yielding, self.stalled_since) = (false, None);
         }

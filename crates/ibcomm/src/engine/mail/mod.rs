@@ -27,7 +27,7 @@ use crate::call::Content;
 use crate::{Error, Result};
 
 /// A message up to this size is copied, so that its sender need not wait.
-pub(super) const EAGER_BYTES: usize = 32 << 10;
+pub const EAGER_BYTES: usize = 32 << 10;
 /// The most that a receiver keeps of one peer's messages without a receive for them.
 const ALLOWANCE: u64 = 256 << 10;
 /// What keeping a message costs, beyond its bytes.
