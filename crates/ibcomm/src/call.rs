@@ -163,6 +163,12 @@ impl Call {
         CHECKPOINTS >> (code & 0xf) & 1 == 1
     }
 
+    /// Such as `call 7, barrier`.
+    pub(crate) fn describe(stamp: Stamp) -> String {
+        let known = Self::of(stamp).map(|(number, call)| format!("call {number}, {call}"));
+        known.unwrap_or_else(|| "an unknown call".to_owned())
+    }
+
     /// The number and the call in a stamp, unless it is malformed.
     pub(crate) fn of(Stamp([number, code, size]): Stamp) -> Option<(u64, Self)> {
         let [operation, content, op, is_uneven] = (code as u32).to_le_bytes();

@@ -186,7 +186,7 @@ impl Core {
         }
         let mut letters = [None, None];
         for (which, address) in addresses.into_iter().enumerate() {
-            let Some(Address { peer, tag }) = address else { continue };
+            let Some(address @ Address { peer, tag }) = address else { continue };
             check_rank(peer, ranks)?;
             let (is_send, bytes) = (which == 0, operands.bytes[which]);
             let program = self.planner.message(is_send, bytes, bytes > EAGER_BYTES);
@@ -194,7 +194,9 @@ impl Core {
             // SAFETY: `submit`'s caller vouches for the stream.
             let memory =
                 unsafe { self.workshop.admit(&operands.only(which), &program, role, false) }?;
-            let envelope = Envelope::new(tag, operands.element.content, bytes);
+            let content = operands.element.content;
+            self.control.shared.recorder.record_message(is_send, address, content, bytes);
+            let envelope = Envelope::new(tag, content, bytes);
             let letter = Letter { envelope, program, memory: Some(memory), notice: notice.clone() };
             letters[which] = Some((peer, letter, is_send));
         }
@@ -234,6 +236,7 @@ impl Core {
                 Queued::Refused => {
                     let refused = Call::without_data(Operation::Refused);
                     self.control.shared.recorder.record_next(refused.stamp(0));
+                    self.control.shared.recorder.record_end();
                 }
             }
         }
@@ -286,6 +289,7 @@ impl Core {
         exchange.pair_offsets = route.pair_offsets.as_deref();
         let pass = self.track.advance(&mut self.workshop, &route.program, exchange)?;
         if pass == Pass::Finished {
+            self.control.shared.recorder.record_end();
             if let Some(finished) = self.current.take() {
                 self.notices.post(finished.notice, Ok(()));
             }

@@ -48,17 +48,12 @@ impl Waiting {
 
     pub(super) fn describe(&self) -> String {
         match self {
-            Self::Collective(_, stamp) => describe(*stamp),
+            Self::Collective(_, stamp) => Call::describe(*stamp),
             Self::Mail(_, Needs { receive: Some((it, _)), .. }) => format!("a receive of {it}"),
             Self::Mail(_, Needs { send: Some(it), .. }) => format!("a send of {it}"),
             Self::Mail(..) => "a message that is under way".to_owned(),
         }
     }
-}
-
-fn describe(stamp: Stamp) -> String {
-    Call::of(stamp)
-        .map_or("an unknown call".to_owned(), |(number, call)| format!("call {number}, {call}"))
 }
 
 /// Fails if what `peer` has said of itself means that it will never do its part.
@@ -118,14 +113,14 @@ pub(super) fn mismatch(shared: &Shared, waiting: &Waiting, peer: usize, theirs: 
     } else if call.operation == Operation::Close && number <= waiting.number() {
         return closed(shared, peer, rank, &waiting.describe());
     } else if waiting.is_close() && number == waiting.number() {
-        return closed(shared, rank, peer, &describe(theirs));
+        return closed(shared, rank, peer, &Call::describe(theirs));
     } else if let Some((_, mine)) = shared.recorder.recall(number).and_then(Call::of) {
         format!("ranks disagree on call {number}: {me} made {mine}, but {them} made {call}")
     } else {
         format!(
             "ranks are out of step: {me} is in {}, but {them} sent data for {}",
             waiting.describe(),
-            describe(theirs)
+            Call::describe(theirs)
         )
     };
     Error::new(ErrorKind::Mismatch, message)
@@ -170,7 +165,7 @@ pub(super) fn timed_out(
     let state = match latest(peer).filter(|_| waiting.number() > 0) {
         None => String::new(),
         Some(None) => ", which has not begun any collective".to_owned(),
-        Some(Some(stamp)) => format!(", whose latest collective is {}", describe(stamp)),
+        Some(Some(stamp)) => format!(", whose latest collective is {}", Call::describe(stamp)),
     };
     Error::new(ErrorKind::Timeout, format_args!("{message}, for {}{state}", roster.name(peer)))
         .blaming(peer)
