@@ -21,6 +21,8 @@ mod bootstrap;
 mod environment;
 mod error;
 mod filter;
+#[cfg(any(test, feature = "_fuzz"))]
+mod fuzz;
 mod host;
 mod interface;
 mod launch;
@@ -44,6 +46,12 @@ pub mod internal {
     pub use crate::handshake;
     pub use crate::host::{HostId, host_name};
     pub use crate::interface::{Interface, choose_address, interfaces};
+
+    /// Entry points for `cargo xtask fuzz`.
+    #[cfg(any(test, feature = "_fuzz"))]
+    pub mod fuzz {
+        pub use crate::fuzz::{handshake, rendezvous};
+    }
 }
 
 #[cfg(test)]

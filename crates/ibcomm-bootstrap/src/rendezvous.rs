@@ -8,7 +8,7 @@
 mod connection;
 mod door;
 mod member;
-mod message;
+pub(crate) mod message;
 mod place;
 mod root;
 mod wait;

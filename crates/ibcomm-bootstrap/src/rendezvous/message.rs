@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::BootstrapError;
 
 pub const MAX_RECORD_LEN: usize = 1 << 20;
-const MAX_FRAME_LEN: usize = MAX_RECORD_LEN + 16;
+pub const MAX_FRAME_LEN: usize = MAX_RECORD_LEN + 16;
 const PREFIX_LEN: usize = size_of::<u32>();
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,6 +97,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::fuzz::{self, tests::damage};
 
     fn message() -> impl Strategy<Value = Message> {
         prop_oneof![
@@ -128,11 +129,15 @@ mod tests {
         }
 
         #[test]
-        fn garbage_is_refused_or_used_up(kind in 0..8_u8, body in vec(any::<u8>(), 0..20)) {
-            let frame = [&(body.len() as u32 + 1).to_le_bytes()[..], &[kind], &body].concat();
-            if let Ok(decoded) = Message::decode(&frame) {
-                prop_assert_eq!(decoded.map(|(_, len)| len), Some(frame.len()));
-            }
+        fn damaged_streams_are_survived(messages in vec(message(), 0..4), damage in damage()) {
+            let stream = messages.iter().map(Message::encode).collect::<Vec<_>>().concat();
+            fuzz::rendezvous(&damage.done_to(stream));
+        }
+
+        #[test]
+        fn garbage_is_survived(kind in 0..12_u8, body in vec(any::<u8>(), 0..20)) {
+            fuzz::rendezvous(&body);
+            fuzz::rendezvous(&[&(body.len() as u32 + 1).to_le_bytes()[..], &[kind], &body].concat());
         }
     }
 }
