@@ -5,7 +5,7 @@ use std::{ptr, slice};
 use rustix::event::PollFd;
 
 use super::Fabric;
-use super::channel::{Message, Payload, Read, push_sparingly};
+use super::channel::{Message, Payload, push_sparingly};
 use super::network::Network;
 use crate::link::sealed::Sealed;
 use crate::{
@@ -46,13 +46,24 @@ impl SimulatedLink {
         network.spend(if self.is_local { len as f64 * medium.byte } else { 0.0 });
         let channel = &mut network.channels[self.inbound];
         let next = channel.messages.front_mut().filter(|next| len <= next.rest().len());
-        next.ok_or(LinkError::Protocol("more was consumed than had been viewed"))?.taken += len;
+        let next = next.ok_or(LinkError::Protocol("more was consumed than had been viewed"))?;
+        if let Payload::Revoked(_) = next.payload {
+            network.spoilt_reads += 1;
+            return Err(LinkError::Disconnected);
+        }
+        next.taken += len;
         if channel.messages.pop_front_if(|next| next.taken == next.len).is_some() {
             channel.taken += 1;
             network.spend(medium.overhead);
             network.release(self.inbound);
         }
         Ok(())
+    }
+
+    /// Fails if a credit that has not come never will.
+    fn await_credit(&self, network: &Network) -> Result<(), LinkError> {
+        let is_under_way = network.channels[self.outbound].released > self.credited;
+        network.channels[self.inbound].check(network.now(), is_under_way)
     }
 }
 
@@ -68,7 +79,7 @@ impl Link for SimulatedLink {
         self.credited = network.collect_credits(self.outbound);
         let (medium, channel) = (network.medium(self.is_local), &network.channels[self.outbound]);
         if channel.debts.len() >= medium.slots || channel.owed_bytes >= medium.room {
-            return Ok(None);
+            return self.await_credit(network).map(|()| None);
         }
         let lends = message.may_lend && message.len >= medium.lends_from;
         let len = cut(network, message.len.min(medium.longest[usize::from(lends)]));
@@ -98,6 +109,9 @@ impl Link for SimulatedLink {
         let mut network = self.fabric.network();
         if let [_, true] = network.news_from(self.peer) {
             self.credited = network.collect_credits(self.outbound);
+            if ticket > self.credited {
+                self.await_credit(&network)?;
+            }
         }
         Ok(ticket <= self.credited)
     }
@@ -109,7 +123,9 @@ impl Link for SimulatedLink {
     fn peek(&mut self) -> Result<Option<Incoming>, LinkError> {
         let network = self.fabric.network();
         let [true, _] = network.news_from(self.peer) else { return Ok(None) };
-        let next = network.channels[self.inbound].next(network.now());
+        let channel = &network.channels[self.inbound];
+        channel.check(network.now(), !channel.messages.is_empty())?;
+        let next = channel.next(network.now());
         Ok(next.map(|next| Incoming { stamp: next.stamp, len: next.rest().len() }))
     }
 
@@ -128,20 +144,14 @@ impl Link for SimulatedLink {
         let Some(next) = network.channels[self.inbound].next(network.now()) else {
             return Ok(None);
         };
-        let (rest, is_lent) = (next.rest(), matches!(next.payload, Payload::Loan(_)));
+        let (rest, is_lent) = (next.rest(), !matches!(next.payload, Payload::Slot(_)));
         let (len, mut ticket) = (cut(network, rest.len().min(target.len)), DONE);
         if is_lent && network.misbehaves() {
-            let end = network.now() + network.latency(self.inbound);
-            let channel = &mut network.channels[self.inbound];
             let source = ptr::slice_from_raw_parts(rest.cast(), len);
-            let read = Read { source, target: target.start, follows: channel.taken, end };
-            channel.reads.push_back(read);
-            ticket = channel.finished_reads + channel.reads.len() as Ticket;
-            let reader = channel.to;
-            network.notify(reader, end);
+            ticket = network.read_later(self.inbound, source, target.start);
         } else if network.conditions.carries_bytes {
-            // SAFETY: the caller vouches for the target. The source is a slot, or a loan that has
-            // had no credit.
+            // SAFETY: the caller vouches for the target. The source is the channel's own, or a
+            // loan that stands and has had no credit.
             unsafe { ptr::copy_nonoverlapping(rest.cast(), target.start, len) };
         }
         if !is_lent && !self.is_local {
@@ -153,17 +163,15 @@ impl Link for SimulatedLink {
 
     fn read_is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError> {
         let network = &mut *self.fabric.network();
-        let (now, carries_bytes) = (network.now(), network.conditions.carries_bytes);
+        let now = network.now();
         let channel = &mut network.channels[self.inbound];
-        let stands = !channel.is_revoked;
-        while let Some(read) = channel.reads.pop_front_if(|read| read.end <= now && stands) {
-            channel.finished_reads += 1;
-            let Read { source, target, .. } = read;
-            if carries_bytes {
-                // SAFETY: `read`'s caller vouches for the target until now, and the loan has had
-                // no credit.
-                unsafe { ptr::copy_nonoverlapping(source.cast(), target, source.len()) };
+        channel.check(now, true)?;
+        while channel.reads.pop_front_if(|read| read.has_landed).is_some() {
+            if channel.is_revoked {
+                network.spoilt_reads += 1;
+                return Err(LinkError::Disconnected);
             }
+            channel.finished_reads += 1;
         }
         let is_done = ticket <= channel.finished_reads;
         network.release(self.inbound);
@@ -180,11 +188,14 @@ impl Link for SimulatedLink {
         Ok(())
     }
 
-    /// Whatever was under way is lost. The peer is not told, and waits.
     fn revoke(&mut self) {
         let Ok(mut network) = self.fabric.0.lock() else { return };
         network.channels[self.inbound].reads.clear();
-        network.channels[self.outbound].is_revoked = true;
+        let carries_bytes = network.conditions.carries_bytes;
+        network.channels[self.outbound].revoke(carries_bytes);
+        if !network.channels[self.outbound].is_cut {
+            network.hang_up(self.outbound);
+        }
     }
 
     fn counters(&self) -> LinkCounters {

@@ -3,6 +3,9 @@
 //! Each rank has a clock, which its own work moves on. A message costs both ends some of that, and
 //! between hosts it queues for the sender's rail and then for the receiver's. Times are in
 //! nanoseconds.
+//!
+//! Links end as real ones do. What a rank had put in slots can still be taken after it has gone,
+//! while what it had lent turns to garbage, which only its confirmation tells from data.
 
 mod channel;
 mod link;
@@ -85,6 +88,39 @@ impl Fabric {
     /// Keeps the rank whose turn it is busy.
     pub fn spend(&self, time: f64) {
         self.network().spend(time);
+    }
+
+    /// The clock of the rank whose turn it is.
+    pub fn now(&self) -> f64 {
+        self.network().now()
+    }
+
+    /// Makes sure that `rank` has a turn at or after `time`.
+    pub fn wake(&self, rank: usize, time: f64) {
+        self.network().notify(rank, time);
+    }
+
+    /// From now on nothing crosses the link, if it is open. Unless the cut `is_silent`, both ends
+    /// soon get an error.
+    pub fn cut(&self, rank: usize, peer: usize, is_silent: bool) {
+        let mut network = self.network();
+        for channel in network.find(rank, peer).into_iter().flat_map(|it| [it, it ^ 1]) {
+            network.channels[channel].is_cut = true;
+            if !is_silent {
+                network.hang_up(channel);
+            }
+        }
+    }
+
+    /// How many messages `rank` has taken from `peer`.
+    pub fn taken(&self, rank: usize, peer: usize) -> u64 {
+        let network = self.network();
+        network.find(peer, rank).map_or(0, |channel| network.channels[channel].taken)
+    }
+
+    /// How many reads of a loan were refused their confirmation.
+    pub fn spoilt_reads(&self) -> usize {
+        self.network().spoilt_reads
     }
 
     /// Whether every message that was sent has been taken.

@@ -5,7 +5,7 @@ use std::collections::{BinaryHeap, HashMap};
 
 use fastrand::Rng;
 
-use super::channel::{Channel, Message, push_sparingly};
+use super::channel::{Channel, Message, Read, push_sparingly};
 use super::{Conditions, Medium};
 use crate::Ticket;
 
@@ -16,7 +16,9 @@ const MANY_LINKS: usize = 64;
 enum Event {
     /// The first byte of this channel's next message is at the receiver's rail.
     Reach(u32),
-    /// A message, a credit or the end of a read is there for this rank to see.
+    /// A read of a loan on this channel ends.
+    Land(u32),
+    /// There is something for this rank to see.
     News(u32),
     Turn(u32),
 }
@@ -47,6 +49,8 @@ pub(super) struct Network {
     /// By the bits of their times, which sort as the times do.
     events: BinaryHeap<Reverse<(u64, Event)>>,
     running: usize,
+    /// How many reads of a loan were refused their confirmation.
+    pub(super) spoilt_reads: usize,
 }
 
 impl Network {
@@ -67,10 +71,11 @@ impl Network {
             adapters: vec![[0.0; 2]; adapters.len()],
             events: (0..places.len()).map(|rank| Reverse((0, Event::Turn(rank as u32)))).collect(),
             running: 0,
+            spoilt_reads: 0,
         }
     }
 
-    /// The channels to and from `peer`.
+    /// The channels to and from `peer`. Their indices differ in the lowest bit.
     pub(super) fn open(&mut self, rank: usize, peer: usize) -> [usize; 2] {
         self.ranks[rank].links += 1;
         if let Some(first) = self.half_open.remove(&(peer, rank)) {
@@ -84,6 +89,7 @@ impl Network {
     }
 
     /// Whether the rank whose turn it is has a message from `peer`, and whether it has a credit.
+    /// The end of the link counts as both.
     pub(super) fn news_from(&self, peer: usize) -> [bool; 2] {
         self.due[self.running * self.ranks.len() + peer].map(|time| time <= self.now())
     }
@@ -92,8 +98,10 @@ impl Network {
     pub(super) fn refresh(&mut self, channel: usize) {
         let (Channel { from, to, messages, debts, .. }, ranks) =
             (&self.channels[channel], self.ranks.len());
-        self.due[to * ranks + from][0] = messages.front().map_or(f64::INFINITY, |it| it.arrival);
-        self.due[from * ranks + to][1] = debts.front().map_or(f64::INFINITY, |debt| debt.1);
+        let [end, back] = [channel, channel ^ 1].map(|it| self.channels[it].end);
+        let [end, back] = [end, back].map(|time| time.unwrap_or(f64::INFINITY));
+        self.due[to * ranks + from][0] = messages.front().map_or(end, |it| it.arrival.min(end));
+        self.due[from * ranks + to][1] = debts.front().map_or(back, |debt| debt.1.min(back));
     }
 
     /// Takes in the credits that have arrived, and returns how many have in all.
@@ -163,6 +171,30 @@ impl Network {
         self.refresh(channel);
     }
 
+    /// Makes a read of the loan that is next on the channel end later, and returns its ticket.
+    pub(super) fn read_later(&mut self, index: usize, source: *const [u8], to: *mut u8) -> Ticket {
+        let end = self.now() + self.latency(index);
+        self.schedule(end, Event::Land(index as u32));
+        let Channel { reads, taken, finished_reads, .. } = &mut self.channels[index];
+        reads.push_back(Read { source, target: to, follows: *taken, end, has_landed: false });
+        *finished_reads + reads.len() as Ticket
+    }
+
+    /// Lets the channel's receiver know that nothing more will be sent.
+    pub(super) fn hang_up(&mut self, index: usize) {
+        let time = self.now() + self.latency(index);
+        let channel = &mut self.channels[index];
+        let (receiver, end) = (channel.to, *channel.end.get_or_insert(time));
+        self.notify(receiver, end);
+        self.refresh(index);
+        self.refresh(index ^ 1);
+    }
+
+    /// The channel from one rank to another, if either has opened it.
+    pub(super) fn find(&self, from: usize, to: usize) -> Option<usize> {
+        self.channels.iter().position(|channel| (channel.from, channel.to) == (from, to))
+    }
+
     /// Sends the credits of the messages that the receiver no longer needs.
     pub(super) fn release(&mut self, index: usize) {
         let channel = &self.channels[index];
@@ -207,6 +239,12 @@ impl Network {
             let time = f64::from_bits(time);
             match event {
                 Event::Reach(channel) => self.reach(channel as usize, time),
+                Event::Land(channel) => {
+                    let channel = &mut self.channels[channel as usize];
+                    channel.land(time, self.conditions.carries_bytes);
+                    let reader = channel.to;
+                    self.notify(reader, time);
+                }
                 Event::News(rank) => {
                     if std::mem::take(&mut self.ranks[rank as usize].is_asleep) {
                         self.schedule(self.waking_time(rank as usize, time), Event::Turn(rank));
