@@ -44,7 +44,17 @@ pub struct Args {
     /// Sizes of the whole array, such as 4k,1.5M [default: 8, and 16 to 1G by factors of 4]
     #[arg(long, value_delimiter = ',', value_parser = size)]
     sizes: Vec<u64>,
-    /// Decides how latencies vary
+    /// Instead of timing, run this many schedules of faults, and as many of shrinks
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = value_parser!(u64).range(1..),
+        conflicts_with_all = [
+            "collectives", "hosts", "ranks_per_host", "rails", "tcp", "data_type", "sizes"
+        ]
+    )]
+    faults: Option<u64>,
+    /// Decides how latencies vary. With --faults, the first schedule's seed
     #[arg(long, default_value_t = 1)]
     seed: u64,
 }
@@ -66,6 +76,14 @@ pub fn run(args: &Args) -> Result<()> {
         cargo
     };
     process::run(&mut cargo("build"))?;
+    if let Some(count) = args.faults {
+        let mut faults = cargo("run");
+        faults.args(["--quiet", "--", "faults"]).args([count, args.seed].map(|it| it.to_string()));
+        let status = faults.status().context("can't start cargo")?;
+        interrupt::check()?;
+        ensure!(status.success(), "a schedule failed");
+        return Ok(());
+    }
 
     println!("Simulated microseconds. \"slower\": abandoned, at 1.25 times another's time.");
     let mut failed = Vec::new();

@@ -1,11 +1,13 @@
 //! The machines that are simulated.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use fastrand::Rng;
 use ibcomm_collectives::internal::{CostModel, Network, RAIL_CHANGE, REDUCED_BYTE};
 use ibcomm_collectives::{Algorithm, Layout};
-use ibcomm_transport::LinkKind;
 use ibcomm_transport::internal::{Conditions, Medium};
+use ibcomm_transport::{GRAIN, LinkKind};
 
 use crate::engine::planner::{PlanOptions, Planner};
 
@@ -28,6 +30,13 @@ impl Cluster {
 
     pub(super) fn new(places: Vec<(usize, usize)>, remote: Network) -> Self {
         Self { layout: Arc::new(Layout::new(places.iter().copied())), places, remote }
+    }
+
+    /// Up to six hosts of unequal sizes, with their ranks in any order.
+    pub(super) fn random(ranks: RangeInclusive<usize>, random: &mut Rng) -> Self {
+        let (ranks, hosts, rails) = (random.usize(ranks), random.usize(1..=6), random.usize(1..=3));
+        let places = (0..ranks).map(|_| (random.usize(..hosts), random.usize(..rails))).collect();
+        Self::new(places, if random.bool() { Network::Verbs } else { Network::Tcp })
     }
 
     pub(super) fn ranks(&self) -> usize {
@@ -56,6 +65,17 @@ impl Cluster {
             is_erratic: false,
             carries_bytes: false,
         }
+    }
+
+    /// Real bytes, with few slots and short messages, so that flow control is always at work.
+    pub(super) fn erratic_conditions(&self, random: &mut Rng) -> Conditions {
+        let mut conditions = self.conditions();
+        for medium in [&mut conditions.local, &mut conditions.remote] {
+            (medium.slots, medium.room) = (random.usize(1..=4), random.usize(1..2000));
+            medium.longest = [(); 2].map(|()| GRAIN << random.u8(1..8));
+            medium.lends_from = [1, 64, usize::MAX][random.usize(..3)];
+        }
+        Conditions { is_erratic: true, carries_bytes: true, ..conditions }
     }
 }
 

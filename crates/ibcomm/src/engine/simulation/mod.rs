@@ -1,9 +1,13 @@
 //! Runs all of a job's ranks on one thread, over simulated links and in virtual time.
 //!
-//! The tests move real bytes through each rank's planner, workshop and track. A [`Sweep`] moves
-//! only lengths, so that it can time calls that no one machine has the memory for.
+//! The tests and [`Faults`] move real bytes through each rank's planner, workshop and track. A
+//! [`Sweep`] moves only lengths, so that it can time calls that no one machine has the memory for.
 
 mod cluster;
+mod faults;
+mod intent;
+mod model;
+mod runner;
 mod sweep;
 #[cfg(test)]
 mod tests;
@@ -13,12 +17,19 @@ use ibcomm_collectives::Collective;
 use ibcomm_transport::internal::{Exchange, Fabric};
 
 pub use self::cluster::Cluster;
+pub use self::faults::Faults;
 pub use self::sweep::{Row, Sweep};
 use super::fault::Fault;
 use super::peers::Slot;
 use super::planner::Route;
 use super::track::Pass;
 use crate::call::Operation;
+
+/// Runs the agreement of a shrink under the schedule of `seed`. Returns how it ended, or else what
+/// went wrong.
+pub fn simulate_shrink(seed: u64) -> Result<&'static str, String> {
+    crate::control::simulate_shrink(seed)
+}
 
 /// One rank's side of a call.
 trait Actor {
@@ -109,5 +120,6 @@ fn collectives(op: crate::Op, root: usize) -> [(Operation, Collective); 8] {
 }
 
 fn has_parts(operation: Operation) -> bool {
-    !matches!(operation, Operation::Allreduce(_) | Operation::Reduce(..) | Operation::Broadcast(_))
+    use Operation::*;
+    matches!(operation, ReduceScatter(_) | Allgather | Alltoall | Gather(_) | Scatter(_))
 }

@@ -11,17 +11,10 @@ use super::{Cluster, Stop, Sweep, collectives};
 use crate::call::Operation;
 use crate::{DataType, Op};
 
-/// Up to six hosts of unequal sizes, with their ranks in any order.
-fn random_cluster(random: &mut Rng) -> Cluster {
-    let (ranks, hosts, rails) = (random.usize(1..=12), random.usize(1..=6), random.usize(1..=3));
-    let places = (0..ranks).map(|_| (random.usize(..hosts), random.usize(..rails))).collect();
-    Cluster::new(places, if random.bool() { Network::Verbs } else { Network::Tcp })
-}
-
 /// Calls `test` on every collective, by each of its algorithms and by `auto`.
 fn for_every_form(seed: u64, test: impl Fn(&Case)) {
     let mut random = Rng::with_seed(seed);
-    let cluster = random_cluster(&mut random);
+    let cluster = Cluster::random(1..=12, &mut random);
     for (operation, collective) in collectives(Op::Sum, random.usize(..cluster.ranks())) {
         let algorithms = Algorithm::ALL.iter().filter(|algorithm| algorithm.serves(collective));
         for forced in algorithms.copied().map(Some).chain([None]) {
@@ -61,7 +54,7 @@ fn a_deadlock_is_reported_with_its_ranks_and_its_seed() {
     let cluster = Cluster::uniform(3, 1, 1, false);
     let mut case = Case::plain(&cluster, Operation::Broadcast(0), Some(Algorithm::Ring), 1, 77);
     // Each of these waits for the rank before it.
-    case.operations = [1, 2, 0].map(Operation::Broadcast).into();
+    (0..3).for_each(|rank| case.set_operation(rank, Operation::Broadcast((rank + 1) % 3)));
     let report = case.run().err().expect("nobody sends");
     assert!(report.ends_with(&format!("seed 77: {:?}", Stop::Deadlock(vec![0, 1, 2]))), "{report}");
 }
