@@ -60,22 +60,29 @@ impl CudaQueue {
         (self.marked - self.reached) as usize
     }
 
-    fn free_event(&self) -> sys::CUevent {
-        self.ring[self.outstanding()].0
+    /// # Safety
+    ///
+    /// `stream` must be live.
+    unsafe fn record(&mut self, stream: sys::CUstream) -> Result<Mark, DeviceError> {
+        let is_full = |queue: &Self| queue.outstanding() + 1 == queue.ring.len();
+        if is_full(self) {
+            self.reached()?;
+            if is_full(self) {
+                self.add_event()?;
+            }
+        }
+        let _entered = self.context.enter()?;
+        // SAFETY: the caller vouches for the stream, and the event lives as long as `self`.
+        unsafe { call!(cuEventRecord(self.ring[self.outstanding()].0, stream)) }?;
+        self.marked += 1;
+        Ok(self.marked)
     }
 }
 
 impl Queue for CudaQueue {
-    unsafe fn wait_for(&mut self, stream: StreamHandle) -> Result<(), DeviceError> {
-        let _entered = self.context.enter()?;
-        let theirs = ptr::with_exposed_provenance_mut(stream.0);
-        // A wait keeps the event's state as it is now, so the event stays free.
-        let event = self.free_event();
-        // SAFETY: the caller vouches for its stream, and the rest live as long as `self`.
-        unsafe {
-            call!(cuEventRecord(event, theirs))?;
-            Ok(call!(cuStreamWaitEvent(self.stream.0, event, 0))?)
-        }
+    unsafe fn mark_on(&mut self, stream: StreamHandle) -> Result<Mark, DeviceError> {
+        // SAFETY: the caller vouches for its stream.
+        unsafe { self.record(ptr::with_exposed_provenance_mut(stream.0)) }
     }
 
     unsafe fn download(
@@ -119,18 +126,8 @@ impl Queue for CudaQueue {
     }
 
     fn mark(&mut self) -> Result<Mark, DeviceError> {
-        let is_full = |queue: &Self| queue.outstanding() + 1 == queue.ring.len();
-        if is_full(self) {
-            self.reached()?;
-            if is_full(self) {
-                self.add_event()?;
-            }
-        }
-        let _entered = self.context.enter()?;
-        // SAFETY: the event and the stream live as long as `self`.
-        unsafe { call!(cuEventRecord(self.free_event(), self.stream.0)) }?;
-        self.marked += 1;
-        Ok(self.marked)
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { self.record(self.stream.0) }
     }
 
     fn reached(&mut self) -> Result<Mark, DeviceError> {

@@ -88,18 +88,18 @@ impl ClQueue {
 }
 
 impl Queue for ClQueue {
-    unsafe fn wait_for(&mut self, stream: StreamHandle) -> Result<(), DeviceError> {
+    unsafe fn mark_on(&mut self, stream: StreamHandle) -> Result<Mark, DeviceError> {
         // SAFETY: the caller vouches for the stream.
         let theirs = unsafe { borrow_queue(stream) };
         // SAFETY: there is no event to be invalid. With none, a marker follows all earlier
         // commands, on an out-of-order queue too.
         let marker = unsafe { theirs.enqueue_marker_with_wait_list(&[]) }
             .map_err(failed("clEnqueueMarkerWithWaitList"))?;
-        // One queue may wait for another's event only if that one has been flushed.
+        // Asking after an event does not submit its command.
         theirs.flush().map_err(failed("clFlush"))?;
-        // SAFETY: the marker is live.
-        let barrier = unsafe { self.queue.enqueue_barrier_with_wait_list(&[marker.get()]) };
-        self.track(barrier.map_err(failed("clEnqueueBarrierWithWaitList")))
+        self.marked += 1;
+        self.outstanding.push_back(Command { event: marker, passes: self.marked });
+        Ok(self.marked)
     }
 
     unsafe fn download(

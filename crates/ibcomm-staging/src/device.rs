@@ -119,8 +119,9 @@ pub trait Allocation: Send + Sync {
 /// of a source aside) until a later mark is reached or the queue is drained. Host memory is pinned.
 #[expect(clippy::missing_safety_doc, reason = "stated once, on the trait")]
 pub trait Queue: Send {
-    /// Holds later work back until the work now on the caller's live `stream` is done.
-    unsafe fn wait_for(&mut self, stream: StreamHandle) -> Result<(), DeviceError>;
+    /// Marks the end of the work that is now on the caller's live `stream`. Nothing on this queue
+    /// waits for that work, and neither does [`drain`](Self::drain).
+    unsafe fn mark_on(&mut self, stream: StreamHandle) -> Result<Mark, DeviceError>;
 
     /// Copies from the device to the host.
     unsafe fn download(

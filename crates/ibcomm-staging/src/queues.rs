@@ -1,4 +1,7 @@
 //! The library's streams on one device, and how far each has got.
+//!
+//! No work is queued until the caller's earlier work has ended. Queued work can't be taken back, so
+//! a failing call would have to wait for it, and with that for the caller's kernels.
 
 use crate::DeviceError;
 use crate::device::{Device, Mark, Queue, StreamHandle};
@@ -13,7 +16,7 @@ pub(crate) struct Point {
 /// The caller's work that a call comes after.
 #[derive(Clone, Copy, Debug)]
 pub enum After {
-    /// Whatever is on this stream when the call first uses the device.
+    /// Whatever is on this stream when the call first asks whether it may start.
     Stream(StreamHandle),
     /// What was on its stream when the call was [noted](crate::internal::Stage::note).
     Note(Mark),
@@ -23,14 +26,12 @@ struct Tracked {
     queue: Box<dyn Queue>,
     marked: Mark,
     reached: Mark,
-    /// Whether it has been put behind the caller's stream in this call.
-    is_ordered: bool,
 }
 
 /// The first queue copies chunks out. The others take turns to bring chunks in and reduce them.
 pub(crate) struct Queues {
     queues: Vec<Tracked>,
-    /// It only waits for callers' streams, so that no other queue waits for a later call's.
+    /// It has no work, only marks on callers' streams.
     notes: Box<dyn Queue>,
     after: Option<After>,
 }
@@ -39,7 +40,7 @@ impl Queues {
     pub(crate) const OUTBOUND: usize = 0;
 
     pub(crate) fn new(device: &dyn Device, count: usize) -> Result<Self, DeviceError> {
-        let track = |queue| Tracked { queue, marked: 0, reached: 0, is_ordered: false };
+        let track = |queue| Tracked { queue, marked: 0, reached: 0 };
         let queues =
             (0..count.max(1)).map(|_| device.queue().map(track)).collect::<Result<_, _>>()?;
         Ok(Self { queues, notes: device.queue()?, after: None })
@@ -55,20 +56,22 @@ impl Queues {
     /// `stream` must be a live stream of the device.
     pub(crate) unsafe fn note(&mut self, stream: StreamHandle) -> Result<After, DeviceError> {
         // SAFETY: the caller's promise.
-        unsafe { self.notes.wait_for(stream) }?;
-        self.notes.mark().map(After::Note)
+        unsafe { self.notes.mark_on(stream) }.map(After::Note)
     }
 
     /// # Safety
     ///
-    /// A stream must be one of the device's, and live while work is queued for this call.
+    /// A stream must be one of the device's, and live until this call may start.
     pub(crate) unsafe fn begin_call(&mut self, after: After) {
         self.after = Some(after);
-        self.queues.iter_mut().for_each(|tracked| tracked.is_ordered = false);
     }
 
     /// Whether work may be queued for this call.
     pub(crate) fn may_start(&mut self) -> Result<bool, DeviceError> {
+        if let Some(After::Stream(stream)) = self.after {
+            // SAFETY: `begin_call`'s caller vouches for the stream.
+            self.after = Some(unsafe { self.note(stream) }?);
+        }
         if let Some(After::Note(mark)) = self.after {
             if self.notes.reached()? < mark {
                 return Ok(false);
@@ -78,19 +81,13 @@ impl Queues {
         Ok(true)
     }
 
-    /// Queues `work` behind what the caller had queued, and returns the point after it.
+    /// Queues `work` of a call that may start, and returns the point after it.
     pub(crate) fn submit(
         &mut self,
         queue: usize,
         work: impl FnOnce(&mut dyn Queue) -> Result<(), DeviceError>,
     ) -> Result<Point, DeviceError> {
         let tracked = &mut self.queues[queue];
-        if let Some(After::Stream(caller)) = self.after
-            && !std::mem::replace(&mut tracked.is_ordered, true)
-        {
-            // SAFETY: `begin_call`'s caller vouches for the stream.
-            unsafe { tracked.queue.wait_for(caller) }?;
-        }
         work(&mut *tracked.queue)?;
         tracked.marked = tracked.queue.mark()?;
         Ok(Point { queue, mark: tracked.marked })

@@ -256,6 +256,10 @@ impl Stage {
 
     /// Frees the stages once no peer has their memory open. The links must have been revoked.
     pub fn retire(stages: Vec<Self>, mut links: Vec<Box<dyn Link>>) {
+        // Two ranks that retire wait for each other, so each first closes the other's memory.
+        for link in &mut links {
+            link.device_loans().into_iter().for_each(|mut loans| loans.close());
+        }
         let exports: Vec<_> =
             stages.into_iter().filter_map(|stage| stage.ipc.into_export()).collect();
         let mut is_released = move || {

@@ -42,7 +42,7 @@ fn the_current_context_is_left_as_it_was() {
         rig.write(start, &[21]);
         // SAFETY: the stream is live, and the ranges are left alone until the queue has drained.
         unsafe {
-            queue.wait_for(session.stream().handle()).unwrap();
+            queue.mark_on(session.stream().handle()).unwrap();
             add_bytes(&mut *queue, [start, start], start, 1).unwrap();
             queue.download(start, host.bytes.as_mut_ptr(), 1).unwrap();
         }

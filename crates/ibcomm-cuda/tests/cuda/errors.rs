@@ -45,7 +45,7 @@ fn a_failed_driver_call_is_named_and_leaks_nothing() {
         rig.device.prepare(DataType::U8, Op::Sum)?;
         // SAFETY: the stream is live, and the queue is dropped before the memory.
         unsafe {
-            queue.wait_for(rig.session.stream().handle())?;
+            queue.mark_on(rig.session.stream().handle())?;
             add_bytes(&mut *queue, [memory.start(); 2], memory.start(), 1)?;
         }
         let mark = queue.mark()?;
@@ -56,8 +56,8 @@ fn a_failed_driver_call_is_named_and_leaks_nothing() {
         "cuEventCreate:5",
         "cuModuleLoadData:1",
         "cuModuleGetFunction:1",
+        "cuEventRecord:1",
         "cuEventRecord:2",
-        "cuStreamWaitEvent:1",
         "cuLaunchKernel:1",
         "cuEventQuery:1",
         "cuStreamSynchronize:1",

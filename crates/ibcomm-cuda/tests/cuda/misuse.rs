@@ -97,23 +97,23 @@ fn host_memory_that_is_not_pinned_is_caught() {
 #[test]
 fn memory_that_goes_before_its_work_is_caught() {
     let Some(rig) = Rig::on_stand_in() else { return };
-    let queue_held_copy = |it: &mut Parts| {
-        let (_context, theirs) = (rig.enter(), rig.session.stream().handle());
-        let held = hold(theirs);
+    let theirs = rig.session.stream();
+    let queue_held_copy = |it: &Parts| {
+        let (_context, held) = (rig.enter(), hold(theirs.handle()));
+        let (to, from) = (it.memory.start().offset, it.host.bytes.as_ptr().cast());
         // SAFETY: the stream is live, and the stand-in ends the process before the copy runs.
-        unsafe {
-            it.queue.wait_for(theirs).unwrap();
-            it.queue.upload(it.host.bytes.as_ptr(), it.memory.start(), 1).unwrap();
-        }
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, from, 1, theirs.as_inner())) };
         held
     };
-    check(&rig, "is not live device memory", |mut it| {
-        let held = queue_held_copy(&mut it);
-        drop((it.memory, held, it.queue));
+    check(&rig, "is not live device memory", |it| {
+        let held = queue_held_copy(&it);
+        drop((it.memory, held));
+        theirs.synchronize().unwrap();
     });
-    check(&rig, "unpinned before it ran", |mut it| {
-        let held = queue_held_copy(&mut it);
-        drop((it.host.pin, held, it.queue));
+    check(&rig, "unpinned before it ran", |it| {
+        let held = queue_held_copy(&it);
+        drop((it.host.pin, held));
+        theirs.synchronize().unwrap();
     });
 }
 

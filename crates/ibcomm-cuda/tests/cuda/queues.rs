@@ -97,7 +97,7 @@ fn warm_work_makes_nothing_and_never_stops_the_device() {
 }
 
 #[test]
-fn work_waits_for_the_callers_stream() {
+fn a_mark_on_the_callers_stream_follows_its_work_and_holds_nothing_up() {
     let Some(rig) = Rig::new() else { return };
     let _context = rig.enter();
     let (memory, mut host) = (rig.device.allocate(4096).unwrap(), rig.pinned(4096));
@@ -105,21 +105,24 @@ fn work_waits_for_the_callers_stream() {
     let default = ExternalStream::default_of(0).unwrap().handle();
     for (value, theirs) in [(1, rig.session.stream().handle()), (2, default)] {
         let held = hold(theirs);
-        // SAFETY: the stream is live, and both ranges are left alone until the mark is reached.
-        unsafe {
+        // SAFETY: the stream is live, and the memory outlasts the work.
+        let marks: Vec<_> = unsafe {
             driver!(cuMemsetD8Async(memory.start().offset, value, 4096, raw(theirs)));
-            queue.wait_for(theirs).unwrap();
-            queue.download(memory.start(), host.bytes.as_mut_ptr(), 4096).unwrap();
-        }
-        // More than the events that a queue starts with.
-        let marks: Vec<_> = (0..150).map(|_| queue.mark().unwrap()).collect();
+            // More than the events that a queue starts with.
+            (0..150).map(|_| queue.mark_on(theirs).unwrap()).collect()
+        };
         assert!(marks.windows(2).all(|pair| pair[1] == pair[0] + 1));
+        // SAFETY: the stream is live. This queue is drained and dropped at once.
+        unsafe { rig.device.queue().unwrap().mark_on(theirs) }.unwrap();
         std::thread::sleep(Duration::from_millis(20));
         assert_eq!(queue.reached(), Ok(marks[0] - 1));
         drop(held);
         poll_until(&mut *queue, marks[0]);
-        assert!(host.bytes[..4096] == [value; 4096]);
+        // SAFETY: both ranges are left alone until the queue has drained.
+        unsafe { queue.download(memory.start(), host.bytes.as_mut_ptr(), 4096) }.unwrap();
         poll_until(&mut *queue, marks[149]);
+        queue.drain().unwrap();
+        assert!(host.bytes[..4096] == [value; 4096]);
     }
 }
 
@@ -136,7 +139,8 @@ fn the_stand_in_catches_a_removed_wait() {
         unsafe {
             driver!(cuMemsetD8Async(memory.start().offset, value, 1, raw(theirs.handle())));
             if waits {
-                queue.wait_for(theirs.handle()).unwrap();
+                let mark = queue.mark_on(theirs.handle()).unwrap();
+                poll_until(&mut *queue, mark);
             }
             queue.download(memory.start(), host.bytes.as_mut_ptr(), 1).unwrap();
         }

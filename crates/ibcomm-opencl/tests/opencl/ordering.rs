@@ -1,4 +1,4 @@
-//! The library's queues: their marks, and their order after the caller's queue.
+//! The library's queues: their marks, and those on the caller's queue.
 
 use std::sync::Arc;
 use std::thread;
@@ -30,39 +30,37 @@ impl Drop for Gate {
 }
 
 #[test]
-fn work_waits_for_the_callers_queue_and_for_no_other() {
+fn a_mark_on_the_callers_queue_follows_its_work_and_holds_nothing_up() {
     let Some(application) = Application::new() else { return };
     for properties in [0, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE] {
         let (theirs, idle) = (application.queue(properties), application.queue(properties));
         let [mut late, mut other] = [(); 2].map(|()| application.buffer(CL_MEM_READ_WRITE, 1));
         let device = device_of(&theirs);
-        let (mut found, mut unrelated) = ([0_u8], [0_u8]);
-        let (mut behind, mut free) = (device.queue().unwrap(), device.queue().unwrap());
+        let mut found = [0_u8];
+        let [mut notes, mut dropped, mut free] = [(); 3].map(|()| device.queue().unwrap());
         let gate = Gate(Event::new(create_user_event(application.context.get()).unwrap()));
 
-        // SAFETY: all ranges are one byte long, and outlive the queues, which drain when dropped.
-        unsafe {
+        // SAFETY: the queue is live, and both ranges are one byte long.
+        let mark = unsafe {
             theirs.enqueue_fill_buffer(&mut late, &[7_u8], 0, 1, &[gate.0.get()]).unwrap();
             // Out of order, the last command may end first.
             theirs.enqueue_fill_buffer(&mut other, &[8_u8], 0, 1, &[]).unwrap();
-            behind.wait_for(theirs.handle()).unwrap();
-            behind.download(start_of(&late), found.as_mut_ptr(), 1).unwrap();
-        }
-        let mark = behind.mark().unwrap();
-
-        let spare = device.allocate(1).unwrap();
-        // SAFETY: as above.
-        unsafe { free.wait_for(idle.handle()) }.unwrap();
+            dropped.mark_on(theirs.handle()).unwrap();
+            notes.mark_on(theirs.handle()).unwrap()
+        };
+        drop(dropped);
         for _ in 0..50 {
-            // SAFETY: as above.
-            unsafe { free.download(spare.start(), unrelated.as_mut_ptr(), 1) }.unwrap();
-            let passed = free.mark().unwrap();
+            // SAFETY: the queue is live.
+            let passed = unsafe { free.mark_on(idle.handle()) }.unwrap();
             poll_until(&mut *free, passed);
-            assert_eq!(behind.reached().unwrap(), 0, "it overtook the caller's work");
+            assert_eq!(notes.reached().unwrap(), 0, "it overtook the caller's work");
         }
 
         drop(gate);
-        poll_until(&mut *behind, mark);
+        poll_until(&mut *notes, mark);
+        // SAFETY: both ranges are one byte long, and the queue is drained at once.
+        unsafe { free.download(start_of(&late), found.as_mut_ptr(), 1) }.unwrap();
+        free.drain().unwrap();
         assert_eq!(found, [7]);
     }
 }
