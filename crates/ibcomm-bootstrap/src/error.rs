@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::io;
 
+use rustix::io::Errno;
+
 /// Why the ranks could not meet, or could not trade their records.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -44,6 +46,14 @@ impl BootstrapError {
     }
 
     pub(crate) fn io(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
-        Self::Io { action: action.into(), cause: cause.into() }
+        let (mut action, cause) = (action.into(), cause.into());
+        if is_out_of_files(&cause) {
+            action += " within the limit on open files (raise it with `ulimit -n`)";
+        }
+        Self::Io { action, cause }
     }
+}
+
+pub(crate) fn is_out_of_files(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }

@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 /// Equal for processes that reach each other's abstract Unix sockets and may share memory: those
 /// with the same running kernel, network namespace and user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct HostId([u8; 16]);
+pub struct HostId {
+    network: [u8; 16],
+    user: u32,
+}
 
 impl HostId {
     /// The calling thread's.
@@ -19,14 +22,18 @@ impl HostId {
 
         let boot = fs::read(BOOT_ID).map_err(naming(BOOT_ID))?;
         let namespace = fs::metadata(NAMESPACE).map_err(naming(NAMESPACE))?;
-        let mut id = [0; 16];
+        let mut network = [0; 16];
         blake3::Hasher::new()
             .update(&boot)
             .update(&namespace.ino().to_le_bytes())
-            .update(&rustix::process::geteuid().as_raw().to_le_bytes())
             .finalize_xof()
-            .fill(&mut id);
-        Ok(HostId(id))
+            .fill(&mut network);
+        Ok(HostId { network, user: rustix::process::geteuid().as_raw() })
+    }
+
+    /// Equal for processes that have the same addresses, whoever their users are.
+    pub fn network(&self) -> [u8; 16] {
+        self.network
     }
 }
 

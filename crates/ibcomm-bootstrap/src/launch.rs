@@ -71,8 +71,8 @@ enum Hosts {
 pub(crate) enum Meeting {
     /// On an abstract Unix socket.
     Local,
-    /// On TCP. `one_host` if no rank will come from elsewhere.
-    Network { root: RootAddress, one_host: bool },
+    /// On TCP.
+    Network(RootAddress),
 }
 
 impl Launch {
@@ -113,7 +113,8 @@ impl Launch {
         })
     }
 
-    /// Sets the `host:port` where rank 0 listens, like `IBCOMM_ROOT`.
+    /// Sets the `host:port` where rank 0 listens, like `IBCOMM_ROOT`. It goes unused if the
+    /// launcher says that the job is on one host.
     #[must_use]
     pub fn with_root(mut self, root: impl Into<String>) -> Launch {
         self.root = Some(root.into());
@@ -153,12 +154,12 @@ impl Launch {
     }
 
     pub(crate) fn meeting(&self) -> Result<Meeting, BootstrapError> {
-        let one_host = self.hosts == Hosts::One;
-        match (&self.root, &self.default_root, self.hosts) {
-            (Some(root), ..) => Ok(Meeting::Network { root: RootAddress::parse(root)?, one_host }),
-            (None, _, Hosts::One) | (None, None, Hosts::Unknown) => Ok(Meeting::Local),
-            (None, Some(root), _) => Ok(Meeting::Network { root: root.clone(), one_host }),
-            (None, None, Hosts::Several) => Err(BootstrapError::setting(
+        let root = self.root.as_deref().map(RootAddress::parse).transpose()?;
+        match (root.or_else(|| self.default_root.clone()), self.hosts) {
+            // A job script may set a root whatever the number of hosts. One host needs no network.
+            (_, Hosts::One) | (None, Hosts::Unknown) => Ok(Meeting::Local),
+            (Some(root), _) => Ok(Meeting::Network(root)),
+            (None, Hosts::Several) => Err(BootstrapError::setting(
                 "IBCOMM_ROOT",
                 "is not set, and this job spans several hosts: set it on every rank to rank 0's \
                  host and a free port, such as node1:29400, or use the MPI bootstrap",

@@ -41,6 +41,7 @@ pub use token::Token;
 /// For ibcomm's own crates. Anything here may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::bootstrap::Preferences;
     pub use crate::environment::variable;
     pub use crate::filter::{NameFilter, NameFilterError};
     pub use crate::handshake;

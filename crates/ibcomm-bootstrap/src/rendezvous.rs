@@ -3,13 +3,17 @@
 //! A rank connects, passes the handshake, and says which rank it is. For each gather it then
 //! sends its record, and rank 0 answers with all records, or with the reason why there won't be
 //! any. Rank 0 stops listening before its first answer, so a rank that goes on to another
-//! rendezvous of the same job can't end up in this one.
+//! rendezvous of the same job can't end up in this one. With a liveness limit, both ends of each
+//! connection send heartbeats.
 
 mod connection;
 mod door;
+mod fault;
+mod lookup;
 mod member;
 pub(crate) mod message;
 mod place;
+mod pulse;
 mod root;
 mod wait;
 
@@ -17,11 +21,13 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use self::member::Member;
-use self::message::{Failure, MAX_RECORD_LEN};
+use self::fault::{Failure, Fault};
+use self::member::{Member, meet_rival};
+use self::message::MAX_RECORD_LEN;
 use self::place::Place;
 use self::root::Root;
 use self::wait::Waiter;
+use crate::bootstrap::Preferences;
 use crate::{Bootstrap, BootstrapError, Launch, Token};
 
 /// A [`Bootstrap`] over sockets: an abstract Unix socket on one host, TCP across hosts.
@@ -31,6 +37,7 @@ use crate::{Bootstrap, BootstrapError, Launch, Token};
 /// if their first gathers come one after the other, in the same order on all ranks.
 pub struct Rendezvous {
     launch: Launch,
+    preferences: Preferences,
     state: State,
 }
 
@@ -44,25 +51,32 @@ enum State {
 impl Rendezvous {
     /// Prepares to meet the other ranks of `launch`.
     pub fn new(launch: Launch) -> Rendezvous {
-        Rendezvous { launch, state: State::Unconnected }
+        Rendezvous { launch, preferences: Preferences::default(), state: State::Unconnected }
     }
 
-    fn gather(&mut self, record: &[u8], waiter: &mut Waiter) -> Result<Records, BootstrapError> {
+    fn connect(&self, waiter: &mut Waiter) -> Result<State, Fault> {
+        let (rank, size) = (self.launch.rank(), self.launch.size());
+        let token = self.launch.job_token().derive(b"rendezvous");
+        let place = Place::find(self.launch.meeting()?, &token, waiter)?;
+        if rank != 0 {
+            return Member::join(place, &token, rank, size, waiter).map(State::Member);
+        }
+        match place.listen(&self.preferences.interfaces, waiter) {
+            Ok(listeners) => Ok(State::Root(Root::new(listeners, token, size))),
+            Err(error) => Err(meet_rival(&place, &token, size, waiter).unwrap_or(error.into())),
+        }
+    }
+
+    fn gather(&mut self, record: &[u8], waiter: &mut Waiter) -> Result<Records, Fault> {
         if record.len() > MAX_RECORD_LEN {
             let reason =
                 format!("it has {} bytes, and the limit is {MAX_RECORD_LEN}", record.len());
-            return Err(BootstrapError::io("gather a record", std::io::Error::other(reason)));
+            return Err(BootstrapError::io("gather a record", std::io::Error::other(reason)).into());
         }
         match &mut self.state {
             State::Unconnected if self.launch.size() == 1 => Ok(vec![record.to_vec()]),
             State::Unconnected => {
-                let (rank, size) = (self.launch.rank(), self.launch.size());
-                let token = self.launch.job_token().derive(b"rendezvous");
-                let place = Place::resolve(&self.launch.meeting()?, &token)?;
-                self.state = match rank {
-                    0 => State::Root(Root::open(&place, token, size, waiter)?),
-                    _ => State::Member(Member::join(&place, &token, rank, size, waiter)?),
-                };
+                self.state = self.connect(waiter)?;
                 self.gather(record, waiter)
             }
             State::Root(root) => root.gather(record, waiter),
@@ -89,11 +103,22 @@ impl Bootstrap for Rendezvous {
         deadline: Option<Instant>,
         waiting: &mut dyn FnMut(),
     ) -> Result<Vec<Vec<u8>>, BootstrapError> {
-        self.gather(record, &mut Waiter::new(deadline, waiting)).inspect_err(|error| {
+        let mut waiter = Waiter::new(deadline, self.preferences.liveness, waiting);
+        self.gather(record, &mut waiter).map_err(|fault| {
             if !matches!(self.state, State::Failed(_)) {
-                self.state = State::Failed(Failure::of(self.launch.rank(), error));
+                self.state = State::Failed(fault.on(self.launch.rank()));
             }
+            fault.error
         })
+    }
+
+    fn culprit(&self) -> Option<usize> {
+        let State::Failed(failure) = &self.state else { return None };
+        failure.culprit.filter(|&rank| rank != self.rank() && rank < self.size())
+    }
+
+    fn prefer(&mut self, preferences: Preferences) {
+        self.preferences = preferences;
     }
 
     fn token(&self) -> Option<Token> {

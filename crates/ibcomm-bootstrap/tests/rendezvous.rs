@@ -7,7 +7,7 @@ use std::sync::Barrier;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use ibcomm_bootstrap::internal::{HostId, handshake};
+use ibcomm_bootstrap::internal::{HostId, Preferences, handshake};
 use ibcomm_bootstrap::{Bootstrap, BootstrapError, Launch, Rendezvous, Token};
 use socket2::{Domain, Socket, Type};
 
@@ -198,10 +198,29 @@ fn disagreement_is_told_to_all() {
 
 #[test]
 fn a_second_rank_0_is_refused() {
-    let job = Job::local();
-    let mut errors = on_threads(2, |_| failure(&mut job.rank(0, 2), SHORT));
-    errors.sort();
-    assert_contains(&errors[0], "IBCOMM_RANK: two processes claim rank 0");
+    on_both_sockets(|job| {
+        for error in on_threads(2, |_| failure(&mut job.rank(0, 2), LONG)) {
+            assert_eq!(error, "IBCOMM_RANK: two processes claim rank 0");
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_is_busy_between_gathers_is_alive_whatever_its_own_limit() {
+    on_threads(2, |busy| {
+        on_both_sockets(|job| {
+            on_threads(2, |rank| {
+                let mut rendezvous = job.rank(rank, 2);
+                let liveness = (rank != busy).then_some(SHORT);
+                rendezvous.prefer(Preferences { liveness, ..Preferences::default() });
+                assert_gathers(&mut rendezvous, small);
+                if rank == busy {
+                    thread::sleep(SHORT * 3 / 2);
+                }
+                assert_gathers(&mut rendezvous, |_| vec![7; 1 << 20]);
+            });
+        });
+    });
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn meeting(layers: &[&str]) -> Result<Meeting, BootstrapError> {
 
 fn root(layers: &[&str]) -> RootAddress {
     match meeting(layers).unwrap() {
-        Meeting::Network { root, .. } => root,
+        Meeting::Network(root) => root,
         Meeting::Local => panic!("{layers:?} meets on one host"),
     }
 }
@@ -67,6 +67,8 @@ fn the_innermost_launcher_counts() {
 fn one_host_needs_no_network() {
     for launcher in [IBCOMM, TORCHRUN, OPEN_MPI, HYDRA, "SLURM_STEP_NUM_NODES=1"] {
         assert_eq!(meeting(&[SRUN, launcher]).unwrap(), Meeting::Local, "{launcher}");
+        let despite_a_root = meeting(&[SRUN, launcher, "IBCOMM_ROOT=10.0.0.1:7"]).unwrap();
+        assert_eq!(despite_a_root == Meeting::Local, launcher != IBCOMM, "{launcher}");
     }
 }
 

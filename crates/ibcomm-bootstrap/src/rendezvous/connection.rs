@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::SendFlags;
@@ -12,13 +13,58 @@ use socket2::Socket;
 use super::message::Message;
 
 pub struct Connection {
-    socket: Socket,
+    line: Arc<Line>,
     /// Read only while the next message is incomplete, so it is bounded by the longest one.
     inbox: Vec<u8>,
+    /// How long this rank has listened since the last byte came.
+    silence: Duration,
+}
+
+/// The part of a connection that the heartbeat's thread uses too.
+pub struct Line {
+    socket: Socket,
+    outbox: Mutex<Outbox>,
+}
+
+#[derive(Default)]
+struct Outbox {
     /// Shared, because rank 0 sends the same records to all.
-    outbox: VecDeque<Arc<[u8]>>,
-    /// How much of the outbox's first entry is sent.
+    frames: VecDeque<Arc<[u8]>>,
+    /// How much of the first is sent.
     sent: usize,
+}
+
+impl Line {
+    /// Sends more of what is queued, or else `heartbeat`.
+    pub fn keep_alive(&self, heartbeat: &Arc<[u8]>) {
+        let mut outbox = self.outbox();
+        if outbox.frames.is_empty() {
+            outbox.frames.push_back(heartbeat.clone());
+        }
+        outbox.flush(&self.socket);
+    }
+
+    fn outbox(&self) -> MutexGuard<'_, Outbox> {
+        self.outbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Outbox {
+    fn flush(&mut self, socket: &Socket) {
+        use rustix::io::Errno;
+        while let Some(bytes) = self.frames.front() {
+            match rustix::net::send(socket, &bytes[self.sent..], SendFlags::NOSIGNAL) {
+                Ok(len) if self.sent + len < bytes.len() => self.sent += len,
+                Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return,
+                // After an error, what the other end said before it left is still to be read.
+                Ok(_) | Err(_) => {
+                    self.frames.pop_front();
+                    self.sent = 0;
+                }
+            }
+        }
+    }
 }
 
 impl Connection {
@@ -27,53 +73,56 @@ impl Connection {
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
         }
-        Ok(Connection { socket, inbox: Vec::new(), outbox: VecDeque::new(), sent: 0 })
+        let line = Arc::new(Line { socket, outbox: Mutex::default() });
+        Ok(Connection { line, inbox: Vec::new(), silence: Duration::ZERO })
+    }
+
+    pub fn line(&self) -> Weak<Line> {
+        Arc::downgrade(&self.line)
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.line.socket.peer_addr().is_ok()
+    }
+
+    /// Counts `lap` as time spent listening, and returns for how long nothing has come.
+    pub fn silence_after(&mut self, lap: Duration) -> Duration {
+        self.silence += lap;
+        self.silence
     }
 
     /// Abstract sockets have no permissions, so each end checks who the other is.
     pub fn is_another_users(&self) -> io::Result<bool> {
-        Ok(self.socket.local_addr()?.is_unix()
-            && rustix::net::sockopt::socket_peercred(&self.socket)?.uid
+        Ok(self.line.socket.local_addr()?.is_unix()
+            && rustix::net::sockopt::socket_peercred(&self.line.socket)?.uid
                 != rustix::process::geteuid())
     }
 
     pub fn local_address(&self) -> Option<IpAddr> {
-        Some(self.socket.local_addr().ok()?.as_socket()?.ip().to_canonical())
+        Some(self.line.socket.local_addr().ok()?.as_socket()?.ip().to_canonical())
     }
 
     pub fn peer_address(&self) -> Option<IpAddr> {
-        Some(self.socket.peer_addr().ok()?.as_socket()?.ip().to_canonical())
+        Some(self.line.socket.peer_addr().ok()?.as_socket()?.ip().to_canonical())
     }
 
     pub fn poll_fd(&self) -> PollFd<'_> {
         let writing = if self.is_flushed() { PollFlags::empty() } else { PollFlags::OUT };
-        PollFd::new(&self.socket, PollFlags::IN | writing)
+        PollFd::new(&self.line.socket, PollFlags::IN | writing)
     }
 
     /// Queues `bytes`, and sends what it can. If the other end is gone, the next read tells.
     pub fn send(&mut self, bytes: impl Into<Arc<[u8]>>) {
-        self.outbox.push_back(bytes.into());
+        self.line.outbox().frames.push_back(bytes.into());
         self.flush();
     }
 
     pub fn flush(&mut self) {
-        use rustix::io::Errno;
-        while let Some(bytes) = self.outbox.front() {
-            match rustix::net::send(&self.socket, &bytes[self.sent..], SendFlags::NOSIGNAL) {
-                Ok(len) if self.sent + len < bytes.len() => self.sent += len,
-                Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) => return,
-                // After an error, what the other end said before it left is still to be read.
-                Ok(_) | Err(_) => {
-                    self.outbox.pop_front();
-                    self.sent = 0;
-                }
-            }
-        }
+        self.line.outbox().flush(&self.line.socket);
     }
 
     pub fn is_flushed(&self) -> bool {
-        self.outbox.is_empty()
+        self.line.outbox().frames.is_empty()
     }
 
     /// The next `N` bytes, if they have arrived.
@@ -81,9 +130,14 @@ impl Connection {
         self.receive_with(|inbox| Ok(inbox.first_chunk().map(|bytes| (*bytes, N))))
     }
 
-    /// The next message, if it has arrived.
+    /// The next message that is no heartbeat, if it has arrived.
     pub fn receive(&mut self) -> io::Result<Option<Message>> {
-        self.receive_with(Message::decode)
+        loop {
+            match self.receive_with(Message::decode)? {
+                Some(Message::Heartbeat) => {}
+                other => return Ok(other),
+            }
+        }
     }
 
     fn receive_with<T>(
@@ -96,9 +150,12 @@ impl Connection {
                 return Ok(Some(value));
             }
             let mut chunk = [0; 8192];
-            match self.socket.read(&mut chunk) {
+            match (&self.line.socket).read(&mut chunk) {
                 Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
-                Ok(len) => self.inbox.extend_from_slice(&chunk[..len]),
+                Ok(len) => {
+                    self.inbox.extend_from_slice(&chunk[..len]);
+                    self.silence = Duration::ZERO;
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),

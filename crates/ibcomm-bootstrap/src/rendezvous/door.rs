@@ -2,26 +2,29 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
-use socket2::Socket;
 
 use super::connection::Connection;
 use super::message::{Message, unexpected};
+use super::place::Listener;
+use crate::error::is_out_of_files;
 use crate::handshake::{Acceptor, HandshakeError};
 use crate::{BootstrapError, Token};
 
-/// Room for visitors beyond the job's size. Past it the oldest goes; a rank would try again.
+/// Room for visitors beyond the job's size. Past it the oldest that has proved nothing goes; a
+/// rank would try again.
 const SPARE_VISITORS: usize = 64;
 const ACCEPTS_PER_ROUND: usize = 16;
 /// How long a visitor may keep a file descriptor that another is waiting for.
 const CROWDED_PATIENCE: Duration = Duration::from_millis(100);
 
 pub struct Door {
-    listeners: Vec<Socket>,
+    listeners: Vec<Listener>,
     token: Token,
     size: usize,
     /// Oldest first.
@@ -42,16 +45,27 @@ pub struct Arrival {
     pub connection: Connection,
     pub rank: usize,
     pub size: usize,
+    pub heartbeat_ms: Option<u32>,
 }
 
 impl Door {
-    pub fn new(listeners: Vec<Socket>, token: Token, size: usize) -> Door {
+    pub fn new(listeners: Vec<Listener>, token: Token, size: usize) -> Door {
         Door { listeners, token, size, visitors: VecDeque::new(), refusal: None }
     }
 
     pub fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let listeners = self.listeners.iter().map(|listener| PollFd::new(listener, PollFlags::IN));
+        let listeners = self.listeners.iter().map(|it| PollFd::new(&it.socket, PollFlags::IN));
         self.visitors.iter().map(|visitor| visitor.connection.poll_fd()).chain(listeners)
+    }
+
+    /// A rank has come to `address`. If that was a guess, those on other interfaces were wrong.
+    pub fn narrow_to(&mut self, address: IpAddr) {
+        let address_of = |it: &Listener| Some(it.socket.local_addr().ok()?.as_socket()?.ip());
+        let mut guesses = self.listeners.iter().filter(|it| it.guess.is_some());
+        if let Some(right) = guesses.find(|it| address_of(it) == Some(address)) {
+            let right = right.guess.clone();
+            self.listeners.retain(|it| it.guess.is_none() || it.guess == right);
+        }
     }
 
     /// Serves the sockets of [`poll_fds`](Self::poll_fds) that are `ready`.
@@ -65,8 +79,13 @@ impl Door {
             std::mem::take(&mut self.visitors).into_iter().zip(visitors_ready)
         {
             match if ready { self.hear(&mut visitor) } else { Ok(None) } {
-                Ok(Some((rank, size))) => {
-                    arrivals.push(Arrival { connection: visitor.connection, rank, size });
+                Ok(Some((rank, size, heartbeat_ms))) => {
+                    arrivals.push(Arrival {
+                        connection: visitor.connection,
+                        rank,
+                        size,
+                        heartbeat_ms,
+                    });
                 }
                 Ok(None) => self.visitors.push_back(visitor),
                 Err(cause) => tracing::debug!(%cause, "dropped a connection to the rendezvous"),
@@ -81,8 +100,8 @@ impl Door {
         Ok(())
     }
 
-    /// The rank and size that the visitor claims, once it has got that far.
-    fn hear(&mut self, visitor: &mut Visitor) -> io::Result<Option<(usize, usize)>> {
+    /// The visitor's hello, once it has got that far.
+    fn hear(&mut self, visitor: &mut Visitor) -> io::Result<Option<(usize, usize, Option<u32>)>> {
         let Visitor { connection, acceptor, .. } = visitor;
         connection.flush();
         if let Some(waiting) = acceptor.take() {
@@ -100,14 +119,16 @@ impl Door {
         }
         match connection.receive()? {
             None => Ok(None),
-            Some(Message::Hello { rank, size }) if rank < size => Ok(Some((rank, size))),
+            Some(Message::Hello { rank, size, heartbeat_ms }) if rank < size => {
+                Ok(Some((rank, size, heartbeat_ms)))
+            }
             Some(_) => Err(unexpected()),
         }
     }
 
     fn accept(&mut self, listener: usize) -> Result<(), BootstrapError> {
         for accepted in 0..ACCEPTS_PER_ROUND {
-            let socket = match self.listeners[listener].accept() {
+            let socket = match self.listeners[listener].socket.accept() {
                 Ok((socket, _)) => socket,
                 // With no descriptor left, `accept` fails even if nobody is waiting.
                 Err(error) if accepted == 0 && is_out_of_files(&error) => {
@@ -128,17 +149,14 @@ impl Door {
                 .map_err(|cause| BootstrapError::io("draw random bytes", cause))?;
             connection.send(challenge);
             if self.visitors.len() >= self.size + SPARE_VISITORS {
-                self.visitors.pop_front();
+                let stranger = self.visitors.iter().position(|it| it.acceptor.is_some());
+                self.visitors.remove(stranger.unwrap_or(0));
             }
             let since = Instant::now();
             self.visitors.push_back(Visitor { connection, acceptor: Some(acceptor), since });
         }
         Ok(())
     }
-}
-
-pub fn is_out_of_files(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
 pub fn open_files_limit() -> u64 {
@@ -151,5 +169,5 @@ pub fn too_few_files(size: usize) -> BootstrapError {
          with `ulimit -n`, or use the MPI bootstrap)",
         open_files_limit()
     );
-    BootstrapError::io(action, Errno::MFILE)
+    BootstrapError::Io { action, cause: Errno::MFILE.into() }
 }

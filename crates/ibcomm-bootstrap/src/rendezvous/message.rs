@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::BootstrapError;
+use super::fault::Failure;
 
 pub const MAX_RECORD_LEN: usize = 1 << 20;
 pub const MAX_FRAME_LEN: usize = MAX_RECORD_LEN + 16;
@@ -14,10 +14,10 @@ const PREFIX_LEN: usize = size_of::<u32>();
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    /// To rank 0, first.
-    Hello { rank: usize, size: usize },
+    /// To rank 0, first, with how often the sender wants a heartbeat.
+    Hello { rank: usize, size: usize, heartbeat_ms: Option<u32> },
     /// From rank 0: the sender of the hello is part of this rendezvous.
-    Welcome,
+    Welcome { heartbeat_ms: Option<u32> },
     /// To rank 0, one for each gather. From rank 0, one for each rank, in rank order.
     Record(Vec<u8>),
     /// From rank 0, after the records, with the address at which other hosts reached it.
@@ -26,6 +26,10 @@ pub enum Message {
     OutOfTime,
     /// From rank 0, last.
     Failed(Failure),
+    /// To rank 0: all of its answer has come.
+    Received,
+    /// Either way, after the welcome.
+    Heartbeat,
 }
 
 impl Message {
@@ -57,40 +61,6 @@ pub fn unexpected() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "it sent an unexpected message")
 }
 
-/// An error in a form that can be sent and repeated.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Failure {
-    Rank(String),
-    Size(String),
-    Timeout(String),
-    Peer(String),
-}
-
-impl Failure {
-    /// What `error` on `rank` means for the job.
-    pub fn of(rank: usize, error: &BootstrapError) -> Failure {
-        use BootstrapError::{PeerFailed, Setting, Timeout};
-        match error {
-            Setting { variable: "IBCOMM_RANK", reason } => Failure::Rank(reason.clone()),
-            Setting { variable: "IBCOMM_SIZE", reason } => Failure::Size(reason.clone()),
-            Timeout(text) => Failure::Timeout(text.clone()),
-            PeerFailed(text) => Failure::Peer(text.clone()),
-            other => Failure::Peer(format!("rank {rank} gave up: {other}")),
-        }
-    }
-}
-
-impl From<Failure> for BootstrapError {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::Rank(reason) => BootstrapError::setting("IBCOMM_RANK", reason),
-            Failure::Size(reason) => BootstrapError::setting("IBCOMM_SIZE", reason),
-            Failure::Timeout(text) => BootstrapError::Timeout(text),
-            Failure::Peer(text) => BootstrapError::PeerFailed(text),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::collection::vec;
@@ -98,13 +68,18 @@ mod tests {
 
     use super::*;
     use crate::fuzz::{self, tests::damage};
+    use crate::rendezvous::fault::Fault;
 
     fn message() -> impl Strategy<Value = Message> {
         prop_oneof![
-            any::<(usize, usize)>().prop_map(|(rank, size)| Message::Hello { rank, size }),
+            any::<(usize, usize, Option<u32>)>()
+                .prop_map(|(rank, size, heartbeat_ms)| Message::Hello { rank, size, heartbeat_ms }),
+            any::<Option<u32>>().prop_map(|heartbeat_ms| Message::Welcome { heartbeat_ms }),
+            Just(Message::Heartbeat),
             vec(any::<u8>(), 0..300).prop_map(Message::Record),
             any::<Option<IpAddr>>().prop_map(|root_address| Message::Gathered { root_address }),
-            ".*".prop_map(|text| Message::Failed(Failure::Peer(text))),
+            (any::<usize>(), ".*")
+                .prop_map(|(rank, text)| Message::Failed(Fault::peer(rank, text).on(0))),
         ]
     }
 

@@ -1,12 +1,16 @@
 //! The addresses at which a job meets.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use rustix::event::{EventfdFlags, eventfd};
 use socket2::{SockAddr, Socket, Type};
 
-use super::wait::Waiter;
+use super::lookup::Lookup;
+use super::wait::{WARN_AFTER, Waiter};
+use crate::error::is_out_of_files;
+use crate::filter::NameFilter;
 use crate::interface::interfaces;
 use crate::launch::Meeting;
 use crate::token::Purpose;
@@ -21,29 +25,70 @@ pub struct Place {
     pub name: String,
     /// Never empty.
     pub addresses: Vec<SockAddr>,
-    /// The port, if other hosts know this one by an address that it can't look up itself.
-    unresolved_port: Option<u16>,
+    /// `None` on one host.
+    lookup: Option<Lookup>,
+}
+
+pub struct Listener {
+    pub socket: Socket,
+    /// Its interface, if rank 0 only guesses that ranks may come that way.
+    pub guess: Option<String>,
 }
 
 impl Place {
-    pub fn resolve(meeting: &Meeting, token: &Token) -> Result<Place, BootstrapError> {
-        let Meeting::Network { root, one_host } = meeting else { return Place::local(token) };
-        let bad_root = |reason| BootstrapError::setting("IBCOMM_ROOT", reason);
-        let mut addresses: Vec<_> = (root.host.as_str(), root.port)
-            .to_socket_addrs()
-            .map_err(|cause| bad_root(format!("cannot look up {root}: {cause}")))?
-            .collect();
-        addresses.sort();
-        addresses.dedup();
-        if addresses.is_empty() || addresses.iter().any(|address| address.ip().is_unspecified()) {
-            return Err(bad_root(format!("{root} names no host: give rank 0's name or address")));
-        }
-        let widen = !one_host && hides_real_address(&root.host, &addresses);
-        Ok(Place {
+    /// Waits until the root's name resolves: in Kubernetes it does only once rank 0 runs.
+    pub fn find(
+        meeting: Meeting,
+        token: &Token,
+        waiter: &mut Waiter,
+    ) -> Result<Place, BootstrapError> {
+        let Meeting::Network(root) = meeting else { return Place::local(token) };
+        let mut place = Place {
             name: root.to_string(),
-            addresses: addresses.into_iter().map(SockAddr::from).collect(),
-            unresolved_port: widen.then_some(root.port),
-        })
+            addresses: Vec::new(),
+            lookup: Some(Lookup::new(root)),
+        };
+        let mut warn_at = Some(Instant::now() + WARN_AFTER);
+        let mut obstacle = io::Error::other("no name server has answered");
+        loop {
+            obstacle = place.refresh()?.unwrap_or(obstacle);
+            if !place.addresses.is_empty() {
+                return Ok(place);
+            }
+            let explain =
+                || format!("cannot look up rank 0 at {} (IBCOMM_ROOT): {obstacle}", place.name);
+            if waiter.expired() {
+                return Err(BootstrapError::Timeout(explain()));
+            } else if warn_at.take_if(|time| Instant::now() >= *time).is_some() {
+                tracing::warn!("still waiting: {}", explain());
+            }
+            waiter.poll(&mut [])?;
+        }
+    }
+
+    /// Follows the name, which may still have meant an earlier rank 0. Returns why a lookup has
+    /// just failed, if one has.
+    pub fn refresh(&mut self) -> Result<Option<io::Error>, BootstrapError> {
+        match self.lookup.as_mut().map(Lookup::poll).transpose()?.flatten() {
+            None => {}
+            Some(Ok(mut addresses)) => {
+                if addresses.is_empty() || addresses.iter().any(|it| it.ip().is_unspecified()) {
+                    let reason =
+                        format!("{} names no host: give rank 0's name or address", self.name);
+                    return Err(BootstrapError::setting("IBCOMM_ROOT", reason));
+                }
+                addresses.sort();
+                addresses.dedup();
+                self.addresses = addresses.into_iter().map(SockAddr::from).collect();
+            }
+            Some(Err(cause)) => {
+                // A resolver that can open no file may say that the name is unknown.
+                eventfd(0, EventfdFlags::CLOEXEC)
+                    .map_err(|cause| BootstrapError::io(format!("look up {}", self.name), cause))?;
+                return Ok(Some(cause));
+            }
+        }
+        Ok(None)
     }
 
     fn local(token: &Token) -> Result<Place, BootstrapError> {
@@ -52,18 +97,22 @@ impl Place {
         let address = SockAddr::unix(format!("\0ibcomm-{}", &hash[..32]))
             .map_err(|cause| BootstrapError::io("name the job's socket", cause))?;
         let name = "this host's socket for the job".to_owned();
-        Ok(Place { name, addresses: vec![address], unresolved_port: None })
+        Ok(Place { name, addresses: vec![address], lookup: None })
     }
 
     pub fn is_local(&self) -> bool {
-        self.addresses.iter().all(SockAddr::is_unix)
+        self.lookup.is_none()
     }
 
     /// Listens on each of the addresses that this host has.
-    pub fn listen(&self, waiter: &mut Waiter) -> Result<Vec<Socket>, BootstrapError> {
+    pub fn listen(
+        &self,
+        allowed: &NameFilter,
+        waiter: &mut Waiter,
+    ) -> Result<Vec<Listener>, BootstrapError> {
         let start = Instant::now();
         loop {
-            let cause = match self.try_listen() {
+            let cause = match self.try_listen(allowed) {
                 Ok(listeners) => return Ok(listeners),
                 Err(cause) => cause,
             };
@@ -93,20 +142,27 @@ impl Place {
         }
     }
 
-    fn try_listen(&self) -> io::Result<Vec<Socket>> {
-        let mut addresses = self.addresses.clone();
-        if let Some(port) = self.unresolved_port {
-            let mut own: Vec<_> = interfaces()?.into_iter().map(|found| found.address).collect();
-            own.retain(|address| !address.is_loopback());
-            own.sort();
-            own.dedup();
-            addresses.extend(own.into_iter().map(|address| SocketAddr::new(address, port).into()));
+    fn try_listen(&self, allowed: &NameFilter) -> io::Result<Vec<Listener>> {
+        let mut addresses: Vec<_> = self.addresses.iter().map(|it| (it.clone(), None)).collect();
+        let resolved: Vec<_> = self.addresses.iter().filter_map(SockAddr::as_socket).collect();
+        if let Some(Lookup { root, .. }) = &self.lookup
+            && hides_real_address(&root.host, &resolved)
+        {
+            let mut own = interfaces()?;
+            own.retain(|own| !own.address.is_loopback() && allowed.allows(&own.name, None));
+            own.sort_by_key(|own| own.address);
+            own.dedup_by_key(|own| own.address);
+            for own in own {
+                addresses.push((SocketAddr::new(own.address, root.port).into(), Some(own.name)));
+            }
         }
         let (mut listeners, mut first_error) = (Vec::new(), None);
-        for address in &addresses {
-            match listen(address) {
-                Ok(listener) => listeners.push(listener),
-                Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(error),
+        for (address, guess) in addresses {
+            match listen(&address) {
+                Ok(socket) => listeners.push(Listener { socket, guess }),
+                Err(error) if error.kind() == ErrorKind::AddrInUse || is_out_of_files(&error) => {
+                    return Err(error);
+                }
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }

@@ -7,13 +7,17 @@ use std::time::{Duration, Instant};
 use super::Records;
 use super::connection::Connection;
 use super::door::{Arrival, Door, open_files_limit, too_few_files};
-use super::message::{Failure, Message, unexpected};
-use super::place::Place;
+use super::fault::Fault;
+use super::message::{Message, unexpected};
+use super::place::Listener;
+use super::pulse::Pulse;
 use super::wait::Waiter;
 use crate::{BootstrapError, Token};
 
 /// How long rank 0 stays after a failure, to tell ranks that are still on their way.
 const LINGER: Duration = Duration::from_secs(1);
+/// How long after its last answer rank 0 keeps a connection whose rank may still be reading.
+const LONGEST_DELIVERY: Duration = Duration::from_secs(10);
 
 pub struct Root {
     /// Open until all ranks have come.
@@ -21,6 +25,9 @@ pub struct Root {
     /// By rank; rank 0's own never has a connection.
     seats: Vec<Seat>,
     address: Option<IpAddr>,
+    pulse: Pulse,
+    /// Until when ranks may take to confirm the last answer.
+    delivered_by: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -29,40 +36,33 @@ struct Seat {
     connection: Option<Connection>,
     /// Its record for the gather that has not been answered yet.
     record: Option<Vec<u8>>,
+    /// Whether it has yet to confirm the last answer.
+    is_reading: bool,
 }
 
 impl Root {
-    pub fn open(
-        place: &Place,
-        token: Token,
-        size: usize,
-        waiter: &mut Waiter,
-    ) -> Result<Root, BootstrapError> {
-        let door = Door::new(place.listen(waiter)?, token, size);
+    pub fn new(listeners: Vec<Listener>, token: Token, size: usize) -> Root {
+        let door = Some(Door::new(listeners, token, size));
         let mut seats: Vec<_> = (0..size).map(|_| Seat::default()).collect();
         seats[0].taken = true;
-        Ok(Root { door: Some(door), seats, address: None })
+        Root { door, seats, address: None, pulse: Pulse::new(), delivered_by: None }
     }
 
     pub fn local_address(&self) -> Option<IpAddr> {
         self.address
     }
 
-    pub fn gather(
-        &mut self,
-        record: &[u8],
-        waiter: &mut Waiter,
-    ) -> Result<Records, BootstrapError> {
+    pub fn gather(&mut self, record: &[u8], waiter: &mut Waiter) -> Result<Records, Fault> {
         self.seats[0].record = Some(record.to_vec());
         self.collect(waiter)
             .and_then(|()| self.answer(waiter))
-            .inspect_err(|error| self.announce(error, waiter))
+            .inspect_err(|fault| self.announce(fault, waiter))
     }
 
     /// Waits for every rank's record.
-    fn collect(&mut self, waiter: &mut Waiter) -> Result<(), BootstrapError> {
+    fn collect(&mut self, waiter: &mut Waiter) -> Result<(), Fault> {
         if self.seats.len() as u64 >= open_files_limit() {
-            return Err(too_few_files(self.seats.len()));
+            return Err(too_few_files(self.seats.len()).into());
         }
         while self.seats.iter().any(|seat| seat.record.is_none()) {
             let mut arrivals = Vec::new();
@@ -71,9 +71,10 @@ impl Root {
             ready.into_iter().try_for_each(|rank| self.hear(rank))?;
             let mut outcome = Ok(());
             for arrival in arrivals {
-                outcome = outcome.and(self.seat(arrival));
+                outcome = outcome.and(self.seat(arrival, waiter));
             }
             outcome?;
+            self.check_liveness(waiter, |_| true)?;
             if waiter.expired() && self.seats.iter().any(|seat| seat.record.is_none()) {
                 return Err(self.timeout());
             }
@@ -85,25 +86,46 @@ impl Root {
     }
 
     /// Sends all records to all ranks.
-    fn answer(&mut self, waiter: &mut Waiter) -> Result<Records, BootstrapError> {
+    fn answer(&mut self, waiter: &mut Waiter) -> Result<Records, Fault> {
         let records: Records =
             self.seats.iter_mut().filter_map(|seat| seat.record.take()).collect();
         let end = Message::Gathered { root_address: self.address };
         let messages = records.iter().cloned().map(Message::Record).chain([end]);
         let frames: Arc<[u8]> = messages.map(|m| m.encode()).collect::<Vec<_>>().concat().into();
         self.connections_mut().for_each(|connection| connection.send(frames.clone()));
+        self.seats[1..].iter_mut().for_each(|seat| seat.is_reading = true);
         loop {
             // Ranks that have their answer may leave, or go on, so only the others are watched.
-            let unsent: Vec<_> = self.connections().filter(|(_, c)| !c.is_flushed()).collect();
+            let (unsent, mut sockets): (Vec<_>, Vec<_>) = (self.connections())
+                .filter_map(|(rank, c)| (!c.is_flushed()).then(|| (rank, c.poll_fd())))
+                .unzip();
             if unsent.is_empty() {
+                let patience = waiter.liveness.map(|limit| limit.min(LONGEST_DELIVERY));
+                self.delivered_by = patience.map(|patience| Instant::now() + patience);
                 return Ok(records);
             } else if waiter.expired() {
-                let ranks = name_ranks(unsent.iter().map(|(rank, _)| *rank));
-                return Err(BootstrapError::Timeout(format!("{ranks} stopped reading")));
+                let text = format!("{} stopped reading", name_ranks(unsent.iter().copied()));
+                return Err(Fault::late(Some(unsent[0]), text));
             }
-            waiter.poll(&mut unsent.iter().map(|(_, c)| c.poll_fd()).collect::<Vec<_>>())?;
-            self.connections_mut().for_each(Connection::flush);
+            waiter.poll(&mut sockets)?;
+            // If one has left, the next gather tells.
+            unsent.into_iter().for_each(|rank| drop(self.hear(rank)));
+            self.check_liveness(waiter, |connection| !connection.is_flushed())?;
         }
+    }
+
+    fn check_liveness(
+        &mut self,
+        waiter: &mut Waiter,
+        is_watched: impl Fn(&Connection) -> bool,
+    ) -> Result<(), Fault> {
+        let lap = waiter.lap();
+        for (rank, seat) in self.seats.iter_mut().enumerate() {
+            if let Some(connection) = seat.connection.as_mut().filter(|c| is_watched(c)) {
+                waiter.tolerate(rank, connection.silence_after(lap))?;
+            }
+        }
+        Ok(())
     }
 
     /// Serves the door, and returns the seated ranks whose sockets are ready.
@@ -111,7 +133,7 @@ impl Root {
         &mut self,
         waiter: &mut Waiter,
         arrivals: &mut Vec<Arrival>,
-    ) -> Result<Vec<usize>, BootstrapError> {
+    ) -> Result<Vec<usize>, Fault> {
         let (ranks, mut sockets): (Vec<_>, Vec<_>) =
             self.connections().map(|(rank, connection)| (rank, connection.poll_fd())).unzip();
         sockets.extend(self.door.iter().flat_map(Door::poll_fds));
@@ -123,8 +145,9 @@ impl Root {
         Ok(ranks.into_iter().zip(ready).filter_map(|(rank, ready)| ready.then_some(rank)).collect())
     }
 
-    fn hear(&mut self, rank: usize) -> Result<(), BootstrapError> {
-        let Seat { connection: Some(connection), record, .. } = &mut self.seats[rank] else {
+    fn hear(&mut self, rank: usize) -> Result<(), Fault> {
+        let Seat { connection: Some(connection), record, is_reading, .. } = &mut self.seats[rank]
+        else {
             return Ok(());
         };
         connection.flush();
@@ -132,6 +155,7 @@ impl Root {
             match connection.receive() {
                 Ok(None) => return Ok(()),
                 Ok(Some(Message::Record(bytes))) if record.is_none() => *record = Some(bytes),
+                Ok(Some(Message::Received)) => *is_reading = false,
                 // Without a record it is about a gather that was answered just in time.
                 Ok(Some(Message::OutOfTime)) if record.is_none() => {}
                 Ok(Some(Message::OutOfTime)) => {
@@ -142,16 +166,20 @@ impl Root {
                 Err(cause) => break cause,
             }
         };
-        Err(BootstrapError::PeerFailed(format!("rank {rank} died or gave up ({cause})")))
+        Err(Fault::gone(rank, cause))
     }
 
-    fn seat(&mut self, arrival: Arrival) -> Result<(), BootstrapError> {
-        let Arrival { mut connection, rank, size } = arrival;
+    fn seat(&mut self, arrival: Arrival, waiter: &Waiter) -> Result<(), Fault> {
+        let Arrival { mut connection, rank, size, heartbeat_ms } = arrival;
         let own_size = self.seats.len();
         let error = match self.seats.get_mut(rank) {
             Some(seat) if size == own_size && !seat.taken => {
-                connection.send(Message::Welcome.encode());
-                *seat = Seat { taken: true, connection: Some(connection), record: None };
+                connection.send(Message::Welcome { heartbeat_ms: waiter.heartbeat_ms() }.encode());
+                if let Some((door, address)) = self.door.as_mut().zip(connection.local_address()) {
+                    door.narrow_to(address);
+                }
+                seat.taken = true;
+                self.pulse.add(seat.connection.insert(connection), heartbeat_ms)?;
                 return Ok(());
             }
             Some(_) if size == own_size => {
@@ -163,17 +191,18 @@ impl Root {
                 BootstrapError::setting("IBCOMM_SIZE", reason)
             }
         };
-        connection.send(Message::Failed(Failure::of(0, &error)).encode());
-        Err(error)
+        let fault = Fault::from(error);
+        connection.send(Message::Failed(fault.on(0)).encode());
+        Err(fault)
     }
 
     /// Tells every rank that can be reached why the rendezvous failed.
-    fn announce(&mut self, error: &BootstrapError, waiter: &mut Waiter) {
-        let notice = Message::Failed(Failure::of(0, error)).encode();
+    fn announce(&mut self, fault: &Fault, waiter: &mut Waiter) {
+        let notice = Message::Failed(fault.on(0)).encode();
         for mut connection in self.seats.iter_mut().filter_map(|seat| seat.connection.take()) {
             connection.send(notice.clone());
         }
-        if matches!(error, BootstrapError::Timeout(_)) {
+        if matches!(fault.error, BootstrapError::Timeout(_)) {
             return;
         }
         let start = Instant::now();
@@ -192,13 +221,13 @@ impl Root {
         }
     }
 
-    fn timeout(&self) -> BootstrapError {
-        let missing = (0..self.seats.len()).filter(|&rank| self.seats[rank].record.is_none());
-        let mut text = format!("{} did not arrive", name_ranks(missing));
+    fn timeout(&self) -> Fault {
+        let mut missing = (0..self.seats.len()).filter(|&rank| self.seats[rank].record.is_none());
+        let mut text = format!("{} did not arrive", name_ranks(missing.clone()));
         if let Some(refusal) = self.door.as_ref().and_then(|door| door.refusal) {
             text += &format!("; rank 0 refused a connection because {refusal}");
         }
-        BootstrapError::Timeout(text)
+        Fault::late(missing.next(), text)
     }
 
     /// The address that ranks connected to, by preference ranks on other hosts.
@@ -216,6 +245,26 @@ impl Root {
 
     fn connections_mut(&mut self) -> impl Iterator<Item = &mut Connection> {
         self.seats.iter_mut().filter_map(|seat| seat.connection.as_mut())
+    }
+}
+
+impl Drop for Root {
+    /// A heartbeat that meets a closed TCP socket resets it, which discards what is still unsent.
+    fn drop(&mut self) {
+        let Some(deadline) = self.delivered_by.filter(|_| !self.pulse.is_inherited()) else {
+            return;
+        };
+        let mut no_hook = || {};
+        let mut waiter = Waiter::new(Some(deadline), None, &mut no_hook);
+        for rank in 1..self.seats.len() {
+            while self.hear(rank).is_ok()
+                && let Seat { connection: Some(connection), is_reading: true, .. } =
+                    &self.seats[rank]
+                && connection.peer_address().is_some()
+                && !waiter.expired()
+                && waiter.poll(&mut [connection.poll_fd()]).is_ok()
+            {}
+        }
     }
 }
 
