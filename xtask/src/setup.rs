@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use ibcomm_probe::Environment;
 
+use crate::cluster::peer_bench::peers;
 use crate::process::is_root;
 use crate::softroce::Image;
 use crate::{folders, process};
@@ -29,8 +30,17 @@ const CUDA_PACKAGES: &str = "cuda-version=13.0 cuda-nvcc-tools cuda-nvvm-tools c
 /// Held to one release, since each new one finds new faults.
 const PYTHON_PACKAGES: [&str; 2] = ["ruff==0.17.*", "mypy==2.5.*"];
 
+/// Programs that `cargo xtask drop-in` runs, and the compiler for its Fortran one.
+const APPLICATIONS: &[(&str, &str)] = &[("MPI programs", "lammps hpcc gfortran")];
+
+/// The folder and the conda-forge packages of each peer that comes from there.
+const CONDA_PEERS: [(&str, &str); 2] = [("openmpi5", "openmpi=5 ucc"), ("mpich", "mpich=5")];
+
 #[derive(clap::Args)]
 pub struct Args {
+    /// Also install the other MPI libraries and the MPI programs that ibcomm is compared with
+    #[arg(long)]
+    peers: bool,
     /// Don't ask first
     #[arg(long, short)]
     yes: bool,
@@ -52,7 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
         env.program("apt-get").is_some(),
         "setup needs Debian or Ubuntu; elsewhere, `cargo xtask probe` says what to install"
     );
-    let (steps, left_out) = plan(&env)?;
+    let (steps, left_out) = plan(&env, args.peers)?;
     for reason in &left_out {
         println!("Left out: {reason}");
     }
@@ -78,12 +88,13 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// The steps that are still needed, and what can't be installed here.
-fn plan(env: &Environment) -> Result<(Vec<Step>, Vec<String>)> {
+fn plan(env: &Environment, with_peers: bool) -> Result<(Vec<Step>, Vec<String>)> {
     let (mut steps, mut left_out) = (Vec::new(), Vec::new());
     let mut run =
         |purpose: String, command| steps.push(Step { purpose, action: Action::Run(command) });
 
-    let (purposes, packages) = missing_packages(&package_states()?);
+    let wanted = [PACKAGES, if with_peers { APPLICATIONS } else { &[] }].concat();
+    let (purposes, packages) = missing_packages(&wanted, &package_states()?);
     let needs_image = cfg!(target_arch = "x86_64") && Image::cached()?.is_none();
     if !packages.is_empty() || (needs_image && Image::kernel_packages().is_err()) {
         let mut update = as_root("apt-get");
@@ -104,9 +115,7 @@ fn plan(env: &Environment) -> Result<(Vec<Step>, Vec<String>)> {
             left_out.push("CUDA: it comes through micromamba, which is not on PATH".to_owned());
         } else {
             let platform = if cfg!(target_arch = "aarch64") { "aarch64" } else { "64" };
-            let mut create = Command::new("micromamba");
-            create.args("create --yes --quiet --override-channels -c conda-forge -p".split(' '));
-            create.arg(prefix).args(CUDA_PACKAGES.split(' '));
+            let mut create = from_conda_forge(&prefix, CUDA_PACKAGES);
             create.arg(format!("cuda-nvcc-dev_linux-{platform}"));
             run("install CUDA's compiler (about 325 MB) from conda-forge".into(), create);
         }
@@ -114,12 +123,13 @@ fn plan(env: &Environment) -> Result<(Vec<Step>, Vec<String>)> {
 
     let python = folders::tool("python")?;
     if ["ruff", "mypy"].iter().any(|tool| env.program(python.join("bin").join(tool)).is_none()) {
-        let mut create = Command::new("/usr/bin/python3");
-        create.args(["-m", "venv"]).arg(&python);
+        let [create, install] = from_pypi(&python, &PYTHON_PACKAGES);
         run("make a Python environment for the linters".into(), create);
-        let mut install = Command::new(python.join("bin/pip"));
-        install.args(["install", "--quiet"]).args(PYTHON_PACKAGES);
         run("install ruff and mypy there".into(), install);
+    }
+
+    if with_peers {
+        plan_peers(env, &mut run, &mut left_out)?;
     }
 
     if needs_image {
@@ -130,17 +140,66 @@ fn plan(env: &Environment) -> Result<(Vec<Step>, Vec<String>)> {
     Ok((steps, left_out))
 }
 
+fn plan_peers(
+    env: &Environment,
+    run: &mut impl FnMut(String, Command),
+    left_out: &mut Vec<String>,
+) -> Result<()> {
+    for (folder, packages) in CONDA_PEERS {
+        let prefix = peers::prefix(folder)?;
+        if prefix.join("bin/mpicc").exists() {
+            continue;
+        }
+        if env.program("micromamba").is_some() {
+            run(
+                format!("install {packages} from conda-forge"),
+                from_conda_forge(&prefix, packages),
+            );
+        } else {
+            left_out.push(format!("{folder}: it comes through micromamba, which is not on PATH"));
+        }
+    }
+    let intel = peers::prefix("intel")?;
+    if !cfg!(target_arch = "x86_64") {
+        left_out.push("Intel MPI: it is only for x86-64".to_owned());
+    } else if !intel.join("bin/mpicc").exists() {
+        let [create, install] = from_pypi(&intel, &["impi-rt", "impi-devel"]);
+        run("make a Python environment for Intel MPI".into(), create);
+        run("install Intel MPI there, under Intel's licence".into(), install);
+    }
+    Ok(())
+}
+
+fn from_conda_forge(prefix: &Path, packages: &str) -> Command {
+    let mut create = Command::new("micromamba");
+    create.args("create --yes --quiet --override-channels -c conda-forge -p".split(' '));
+    create.arg(prefix).args(packages.split(' '));
+    create
+}
+
+/// The commands that make a Python environment, and install `packages` there.
+fn from_pypi(folder: &Path, packages: &[&str]) -> [Command; 2] {
+    let mut create = Command::new("/usr/bin/python3");
+    create.args(["-m", "venv"]).arg(folder);
+    let mut install = Command::new(folder.join("bin/pip"));
+    install.args(["install", "--quiet"]).args(packages);
+    [create, install]
+}
+
 fn package_states() -> Result<String> {
     let format = "${db:Status-Status} ${Package} ${Provides}\n";
     process::read(Command::new("dpkg-query").args(["--show", "--showformat", format]))
 }
 
 /// The purposes that lack a package, and those packages.
-fn missing_packages(states: &str) -> (Vec<&'static str>, Vec<&'static str>) {
+fn missing_packages<'a>(
+    wanted: &[(&'a str, &'a str)],
+    states: &str,
+) -> (Vec<&'a str>, Vec<&'a str>) {
     let installed = states.lines().filter_map(|line| line.strip_prefix("installed "));
     let installed: Vec<_> = installed.flat_map(|line| line.split([' ', ','])).collect();
     let (mut purposes, mut packages) = (Vec::new(), Vec::new());
-    for &(purpose, names) in PACKAGES {
+    for &(purpose, names) in wanted {
         let before = packages.len();
         packages.extend(names.split(' ').filter(|name| !installed.contains(name)));
         purposes.extend((packages.len() > before).then_some(purpose));
@@ -177,11 +236,11 @@ mod tests {
     fn only_what_is_missing_is_installed() {
         let all = PACKAGES.iter().flat_map(|(_, names)| names.split(' '));
         let states: String = all.map(|name| format!("installed {name} \n")).collect();
-        assert_eq!(missing_packages(&states), (vec![], vec![]));
+        assert_eq!(missing_packages(PACKAGES, &states), (vec![], vec![]));
 
         let states = states
             .replace("installed munge", "config-files munge")
             .replace("installed pkg-config ", "installed pkgconf pkg-config (= 1.8), other");
-        assert_eq!(missing_packages(&states), (vec!["a one-node Slurm"], vec!["munge"]));
+        assert_eq!(missing_packages(PACKAGES, &states), (vec!["a one-node Slurm"], vec!["munge"]));
     }
 }
