@@ -37,7 +37,10 @@ pub fn start_log() -> Result<()> {
              such as warn,ibcomm_transport=debug"
         );
     };
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(io::stderr)
+        .with_ansi(false)
+        .log_internal_errors(false);
     Ok(tracing_subscriber::registry().with(lines).with(filter).try_init()?)
 }
 

@@ -8,13 +8,14 @@ use crate::call::Operation;
 use crate::engine::Engine;
 use crate::order::{Operands, Task};
 use crate::startup::{Card, Member};
-use crate::{Buffer, Builder, LinkKind, Result, Stats};
+use crate::{AbortHandle, Buffer, Builder, LinkKind, Result, Stats};
 
 /// One rank's end of a job.
 ///
 /// All ranks make the same collective calls in the same order. A call that is refused for its
 /// arguments still counts as one. After any other error, outputs are unspecified and every later
-/// call returns that same error. Once a call has returned, nothing else touches its buffers.
+/// call returns that same error, until [`shrink`](Self::shrink) makes a new communicator. Once a
+/// call has returned, nothing else touches its buffers.
 ///
 /// Dropping a communicator [closes](Self::close) it silently, waiting a second or so at most.
 pub struct Communicator {
@@ -69,6 +70,7 @@ impl Communicator {
     /// The new communicator has this one's settings, and shares its pool and helper threads. Its
     /// calls are independent of this one's, and it may be used from another thread at the same time.
     pub fn split(&mut self, color: usize, key: usize) -> Result<Self> {
+        self.engine.shared().origin.check()?;
         let made = Card::new(self.engine.job(), color, key);
         let (card, listeners) = made.map_err(|error| self.engine.give_up(error))?;
         let mut cards = vec![Card::zeroed(); self.size()];
@@ -85,6 +87,37 @@ impl Communicator {
     /// A [`split`](Self::split) that keeps all ranks, in their order.
     pub fn duplicate(&mut self) -> Result<Self> {
         self.split(0, 0)
+    }
+
+    /// A handle with which any thread can fail this communicator, on every rank.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle::new(self.engine.shared())
+    }
+
+    /// After a failure, makes a communicator of the ranks that call this too. It also returns their
+    /// ranks here, in the order of their new ones, which is ascending.
+    ///
+    /// It waits for ranks that are alive until the timeout, and for silent ones until the liveness
+    /// limit. Those that go on must be a majority of the ranks that are not known to have exited; a
+    /// tie goes to the side with the lowest rank. So two halves of a job never both go on.
+    ///
+    /// Survivors may differ in whether their last calls succeeded. If one dies just as they agree,
+    /// the new communicator fails at once, and can be shrunk in turn. A communicator that has not
+    /// failed is aborted first.
+    ///
+    /// ```
+    /// # use ibcomm::{Communicator, Op};
+    /// let mut comm = Communicator::from_env()?;
+    /// let mut total = [0];
+    /// while let Err(error) = comm.allreduce(&[1], &mut total, Op::Sum) {
+    ///     let survivors;
+    ///     (comm, survivors) = comm.shrink()?;
+    ///     eprintln!("{error}; going on with the old ranks {survivors:?}");
+    /// }
+    /// # Ok::<(), ibcomm::Error>(())
+    /// ```
+    pub fn shrink(self) -> Result<(Self, Vec<usize>)> {
+        self.engine.shrink().map(|(engine, survivors)| (Self { engine }, survivors))
     }
 
     /// Waits for this rank's outstanding calls and for all ranks to close, and reports a mismatch

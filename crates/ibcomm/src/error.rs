@@ -1,10 +1,11 @@
 //! The one error type. It travels between ranks, so that all of them report the first cause.
 
-use std::fmt;
+use std::{fmt, io};
 
 use ibcomm_bootstrap::BootstrapError;
 use ibcomm_pool::PoolError;
 use ibcomm_staging::DeviceError;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 /// The result of a call.
@@ -30,6 +31,12 @@ pub enum ErrorKind {
     PeerClosed,
     /// A rank that is alive took longer than the timeout.
     Timeout,
+    /// A rank used an [`AbortHandle`](crate::AbortHandle), or began to shrink the communicator.
+    Aborted,
+    /// The other ranks have shrunk the communicator without this one.
+    VotedOut,
+    /// Too few ranks took part in a shrink.
+    NoMajority,
 }
 
 /// Why a call failed. The text names the ranks and values involved, and the remedy if there is one.
@@ -44,8 +51,8 @@ struct Details {
     message: String,
 }
 
-/// Keeps an error small enough for one control message.
-const LONGEST_MESSAGE: usize = 2000;
+/// An error goes to every rank, and may hold the application's own text.
+const LONGEST_MESSAGE: usize = 4000;
 
 impl Error {
     #[cold]
@@ -60,7 +67,11 @@ impl Error {
     }
 
     pub(crate) fn transport(message: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Transport, message)
+        // Any resource can be the one that finds no descriptor, and the remedy is the same.
+        let (message, exhausted) = (message.to_string(), io::Error::from(Errno::MFILE).to_string());
+        let lacks_remedy = message.contains(&exhausted) && !message.contains("ulimit -n");
+        let remedy = if lacks_remedy { "; raise `ulimit -n`" } else { "" };
+        Self::new(ErrorKind::Transport, message + remedy)
     }
 
     pub(crate) fn blaming(mut self, rank: usize) -> Self {
@@ -74,6 +85,7 @@ impl Error {
             ErrorKind::Mismatch
             | ErrorKind::PeerFailed
             | ErrorKind::PeerClosed
+            | ErrorKind::Aborted
             | ErrorKind::Timeout => self.clone(),
             _ => Self::new(ErrorKind::PeerFailed, format_args!("{name} failed: {self}"))
                 .blaming(rank),
@@ -85,7 +97,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The rank that died, closed or was late, where the error is about one.
+    /// The rank that died, aborted, closed or was late, where the error is about one.
     pub fn rank(&self) -> Option<usize> {
         self.0.rank
     }
@@ -99,6 +111,7 @@ impl Error {
             ErrorKind::Device => 3,
             ErrorKind::Unsupported => 4,
             ErrorKind::PeerFailed | ErrorKind::PeerClosed | ErrorKind::Timeout => 6,
+            ErrorKind::Aborted | ErrorKind::VotedOut | ErrorKind::NoMajority => 6,
         }
     }
 }
@@ -115,7 +128,7 @@ impl From<BootstrapError> for Error {
             BootstrapError::Setting { .. } => ErrorKind::InvalidArgument,
             BootstrapError::Timeout(_) => ErrorKind::Timeout,
             BootstrapError::PeerFailed(_) => ErrorKind::PeerFailed,
-            _ => ErrorKind::Transport,
+            _ => return Self::transport(error),
         };
         Self::new(kind, error)
     }

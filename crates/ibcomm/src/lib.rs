@@ -22,7 +22,8 @@
 //! ```
 //!
 //! Every rank gets the same bits. Ranks that disagree about a call, and ranks that die, give an
-//! [`Error`] that names them, never a hang or a wrong result.
+//! [`Error`] that names them, never a hang or a wrong result. The others can then
+//! [`shrink`](Communicator::shrink) the communicator and go on.
 //!
 //! | feature | adds |
 //! |---|---|
@@ -30,6 +31,7 @@
 //! | `cuda`, `opencl` | device memory for [`Communicator::on`], in the modules of those names |
 //! | `nvtx` | a named range for each call and its phases, in the `ibcomm` domain |
 
+mod abort;
 mod bell;
 mod builder;
 mod call;
@@ -38,13 +40,18 @@ mod communicator;
 mod control;
 mod engine;
 mod error;
+mod fork;
+#[cfg(any(test, feature = "_fuzz"))]
+mod fuzz;
 mod geometry;
 mod order;
 mod settings;
 mod startup;
 mod stats;
 mod sync;
+mod trace;
 
+pub use abort::AbortHandle;
 pub use builder::Builder;
 pub use calls::{OnDevice, OwnedBuffer, Request, RequestError, Scope, ScopeOnDevice};
 pub use communicator::Communicator;
@@ -67,7 +74,11 @@ pub use stats::Stats;
 #[doc(hidden)]
 pub mod internal {
     #[cfg(any(test, feature = "_simulation"))]
-    pub use crate::engine::simulation::{Cluster, Row, Sweep};
+    pub use crate::engine::simulation::*;
     pub use crate::engine::{DEFAULT_CHUNK_BYTES, EAGER_BYTES};
-    pub use crate::settings::{ALL_LINKS, parse_size};
+    #[cfg(any(test, feature = "_fuzz"))]
+    pub mod fuzz {
+        pub use crate::fuzz::*;
+    }
+    pub use crate::settings::{ALL_LINKS, parse_duration, parse_size, parse_switch};
 }

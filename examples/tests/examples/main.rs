@@ -65,6 +65,19 @@ fn sendrecv_goes_round_the_ring() {
 }
 
 #[test]
+fn elastic_trains_through_the_loss_of_ranks() {
+    let ranks = run("elastic", 4, |command| command.args(["--lose", "0@20", "--lose", "2@45"]));
+    assert_eq!([ranks[0].code, ranks[2].code], [None, None]);
+    let ending = |rank: &Ended| rank.text.split_once("after 200 steps").map(|it| it.1.to_owned());
+    let [first, second] = [&ranks[1], &ranks[3]].map(|rank| {
+        assert!(rank.code == Some(0) && rank.text.contains("on 2 ranks"), "{ranks:#?}");
+        ending(rank).unwrap().lines().next().unwrap().to_owned()
+    });
+    assert_eq!(first, second);
+    assert!(first.contains("loss 0.000"), "{first}");
+}
+
+#[test]
 fn halo_matches_a_serial_run() {
     for size in [1, 2, 5] {
         let ranks = run("halo", size, |command| command);

@@ -32,6 +32,9 @@ pub struct Args {
     /// Let every rank run on any CPU, in place of its own share
     #[arg(long)]
     no_bind: bool,
+    /// Let the other ranks run on when one fails, and succeed if any of them does
+    #[arg(long)]
+    keep_going: bool,
     /// The program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -50,7 +53,9 @@ pub fn run(args: &Args) -> Result<u8> {
 pub fn run_self(ranks: usize) -> Result<u8> {
     let program = env::current_exe().context("cannot find this program's file")?;
     let command = [program.into()].into_iter().chain(env::args_os().skip(1)).collect();
-    launch(&Args { ranks, no_bind: false, command }, |status| status.signal().is_some())
+    launch(&Args { ranks, no_bind: false, keep_going: false, command }, |status| {
+        status.signal().is_some()
+    })
 }
 
 /// Returns the job's exit code, in both of the launcher's processes.
@@ -81,6 +86,9 @@ fn launch(args: &Args, needs_report: fn(ExitStatus) -> bool) -> Result<u8> {
         prepare(&mut command, signals, shares.as_ref().map(|shares| shares[rank]));
         let started = supervisor.start(&mut command);
         started.with_context(|| format!("cannot start {:?} as rank {rank}", args.command[0]))?;
+    }
+    if args.keep_going && supervisor.outlast_failures()? {
+        return supervisor.wait().map(|_| 0).map_err(Into::into);
     }
     let Some((rank, status)) = supervisor.wait()? else { return Ok(0) };
     if needs_report(status) {

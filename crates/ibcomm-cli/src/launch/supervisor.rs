@@ -1,6 +1,6 @@
 //! The ranks' parent: it waits for them, and leaves none of them or their children behind.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 use std::{fs, io};
@@ -11,6 +11,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use super::exit_status;
 use super::signals::Signals;
 use crate::failure::PEER_FAILED;
+use crate::output;
 
 /// After a failure, the time that other ranks get to notice it and say so.
 const TIME_TO_REPORT: Duration = Duration::from_secs(2);
@@ -23,6 +24,9 @@ pub struct Supervisor {
     launcher: Pid,
     /// The ranks that have not been reaped, so that their ids still name them.
     running: HashMap<Pid, usize>,
+    stopped: HashSet<Pid>,
+    /// The ranks that have been reaped, in that order.
+    ended: Vec<(usize, ExitStatus)>,
     first_failure: Option<(usize, ExitStatus)>,
 }
 
@@ -32,7 +36,8 @@ impl Supervisor {
         process::set_parent_process_death_signal(Some(Signal::CHILD))?;
         // What a rank leaves behind becomes this process's child. An emulator may refuse that.
         _ = process::set_child_subreaper(Some(process::getpid()));
-        Ok(Self { signals, launcher, running: HashMap::new(), first_failure: None })
+        let (running, stopped, ended) = Default::default();
+        Ok(Self { signals, launcher, running, stopped, ended, first_failure: None })
     }
 
     /// Starts the next rank.
@@ -40,6 +45,31 @@ impl Supervisor {
         let pid = Pid::from_child(&command.spawn()?);
         self.running.insert(pid, self.running.len());
         Ok(())
+    }
+
+    /// Waits for as long as a rank runs, and reports each that fails. Returns whether any succeeded.
+    pub fn outlast_failures(&mut self) -> io::Result<bool> {
+        loop {
+            let reported = self.ended.len();
+            self.watch(None, |job| job.ended.len() > reported || job.is_over())?;
+            for (rank, status) in self.ended[reported..].iter().filter(|it| !it.1.success()) {
+                output::complain(format_args!("rank {rank} failed, with {status}"));
+            }
+            if self.ended.len() == reported {
+                self.signal_ranks(Signal::KILL);
+                return Ok(self.has_succeeded());
+            }
+        }
+    }
+
+    fn has_succeeded(&self) -> bool {
+        self.ended.iter().any(|(_, status)| status.success())
+    }
+
+    /// A rank that is still stopped when the others have finished was left behind by them.
+    fn is_over(&self) -> bool {
+        self.running.is_empty()
+            || self.has_succeeded() && self.running.keys().all(|rank| self.stopped.contains(rank))
     }
 
     /// Waits for the job to end, and returns the rank that failed first, if one did.
@@ -56,7 +86,11 @@ impl Supervisor {
 
     /// Reaps children and passes on signals until `is_done` or the deadline, or until no child or
     /// no launcher is left.
-    fn watch(&mut self, deadline: Option<Instant>, is_done: fn(&Self) -> bool) -> io::Result<()> {
+    fn watch(
+        &mut self,
+        deadline: Option<Instant>,
+        is_done: impl Fn(&Self) -> bool,
+    ) -> io::Result<()> {
         while self.reap()?
             && !is_done(self)
             && process::getppid() == Some(self.launcher)
@@ -71,12 +105,16 @@ impl Supervisor {
 
     /// Reaps the children that have ended, and returns whether others remain.
     fn reap(&mut self) -> io::Result<bool> {
-        let mut failures = Vec::new();
+        let earlier = self.ended.len();
         let has_children = loop {
-            match process::wait(WaitOptions::NOHANG) {
+            match process::wait(
+                WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED,
+            ) {
+                Ok(Some((pid, status))) if status.stopped() => _ = self.stopped.insert(pid),
+                Ok(Some((pid, status))) if status.continued() => _ = self.stopped.remove(&pid),
                 Ok(Some((pid, status))) => {
-                    let ended = self.running.remove(&pid).map(|rank| (rank, exit_status(status)));
-                    failures.extend(ended.filter(|(_, status)| !status.success()));
+                    self.ended
+                        .extend(self.running.remove(&pid).map(|it| (it, exit_status(status))));
                 }
                 Ok(None) => break true,
                 Err(Errno::CHILD) => break false,
@@ -84,6 +122,7 @@ impl Supervisor {
             }
         };
         // A rank that blames a peer was not the first to fail, even if it was the first to exit.
+        let failures = self.ended[earlier..].iter().copied().filter(|(_, it)| !it.success());
         let failures = self.first_failure.into_iter().chain(failures);
         self.first_failure =
             failures.min_by_key(|(_, status)| status.code() == Some(PEER_FAILED.into()));

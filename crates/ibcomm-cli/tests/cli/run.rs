@@ -53,6 +53,16 @@ fn ranks_get_their_place_and_a_fresh_token() {
 }
 
 #[test]
+fn with_keep_going_the_others_outlast_a_failure() {
+    // Without the flag, rank 0 would be ended after two seconds.
+    let script =
+        "case $IBCOMM_RANK in 0) sleep 2.5; echo done;; 1) kill -9 $$;; 2) kill -STOP $$;; esac";
+    let ended = Ended::with(0, shell("-n 3 --keep-going", script).output().unwrap());
+    assert!(ended.stdout == "done\n" && ended.stderr.contains("rank 1 failed"), "{ended:?}");
+    assert!(lines(3, &mut shell("-n 2 --keep-going", "exit $((6 - 3 * IBCOMM_RANK))")).is_empty());
+}
+
+#[test]
 fn arguments_reach_the_program_untouched() {
     let arguments = ["-n", "--help", "--", "a b", "$HOME"];
     let output = ibcomm("run -n 1 printf [%s]").args(arguments).output().unwrap();

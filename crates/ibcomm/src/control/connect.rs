@@ -6,7 +6,6 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use ibcomm_transport::{Link, LinkError, LinkKind, ShmLink, ShmSetup, Side, TcpLink};
-use rustix::io::Errno;
 
 use super::protocol::{Channel, Request};
 use super::socket::{Connection, within};
@@ -32,7 +31,7 @@ pub(super) fn claim_for_dialling(shared: &Shared, peer: usize, channel: Channel)
 
 pub(super) async fn dial(shared: Arc<Shared>, peer: usize, channel: Channel) {
     let opening = async {
-        let connection = Connection::dial(&shared.job, peer, Request::Link(channel)).await?;
+        let connection = Connection::dial(&shared, peer, Request::Link(channel)).await?;
         match connection.receive().await? {
             true => build(&shared.job, &connection, peer, Side::First).await.map(Some),
             false => Ok(None),
@@ -81,12 +80,12 @@ fn report(
         Ok(None) => return,
         Err(why) => why,
     };
-    let is_out_of_files = Errno::from_io_error(&why) == Some(Errno::MFILE);
-    if is_out_of_files || why.get_ref().is_some_and(|inner| inner.is::<LinkError>()) {
-        let remedy = if is_out_of_files { "; raise `ulimit -n`" } else { "" };
-        let peer = shared.job.roster.name(peer);
-        shared
-            .fail(Error::transport(format_args!("could not open a link to {peer}: {why}{remedy}")));
+    let to_do = format!("open a link to {}", shared.job.roster.name(peer));
+    if shared.fail_if_out_of_files(&why, &to_do) {
+        return;
+    }
+    if why.get_ref().is_some_and(|inner| inner.is::<LinkError>()) {
+        shared.fail(Error::transport(format_args!("could not {to_do}: {why}")));
     } else {
         shared.publish(News::Unreachable { peer, cause: why.to_string() });
     }

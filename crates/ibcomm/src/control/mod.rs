@@ -1,15 +1,19 @@
 //! The control plane: one thread that opens links, watches other ranks and answers for this one,
 //! whatever the application is doing.
 
-mod accept;
 mod connect;
+mod contacts;
+mod door;
+mod inquest;
 mod protocol;
 mod recorder;
+mod shrink;
 mod socket;
 mod thread;
 mod watch;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,20 +22,29 @@ use std::time::Duration;
 
 use ibcomm_transport::Link;
 use rustix::event::{Timespec, poll};
+use rustix::io::Errno;
 use tokio::runtime;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::connect::Claim;
+use self::door::Door;
+pub(crate) use self::inquest::{LONGEST_INQUEST, Stall};
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) use self::protocol::fuzz;
 pub(crate) use self::protocol::{Channel, Status};
 use self::protocol::{Message, Request};
 pub(crate) use self::recorder::Recorder;
+#[cfg(any(test, feature = "_simulation"))]
+pub(crate) use self::shrink::simulation::simulate_shrink;
+pub(crate) use self::shrink::{Lost, list};
 use self::socket::Connection;
 pub(crate) use self::thread::ControlThread;
 use self::watch::Watch;
 use crate::bell::Bell;
+use crate::fork::Origin;
 use crate::startup::{Job, Member};
 use crate::sync::lock;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What the control thread has found out for the engine.
 pub(crate) enum News {
@@ -54,7 +67,15 @@ pub(crate) enum News {
 /// What the engine and the control thread both see.
 pub(crate) struct Shared {
     pub(crate) job: Job,
+    pub(crate) origin: Origin,
+    /// How many shrinks have led to this communicator, and whom those left out that left out any.
+    pub(crate) generation: u64,
+    losses: BTreeMap<u64, Lost>,
     pub(crate) recorder: Recorder,
+    /// What the engine is waiting for, once that has taken a while.
+    pub(crate) stall: Mutex<Option<Stall>>,
+    /// The latest abort on this rank, which need not be the first error.
+    pub(crate) abortion: Mutex<Option<Error>>,
     /// The first error, as this rank reports it and as the others should.
     failure: OnceLock<(Error, Error)>,
     /// Once this rank is closing, how many messages it has sent to each peer.
@@ -73,6 +94,29 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    fn new(job: Job, runtime: runtime::Handle) -> io::Result<Self> {
+        Ok(Self {
+            origin: Origin::here(),
+            generation: 0,
+            losses: BTreeMap::new(),
+            recorder: Recorder::new(),
+            stall: Mutex::default(),
+            abortion: Mutex::default(),
+            failure: OnceLock::new(),
+            final_sends: OnceLock::new(),
+            has_stopped_receiving: AtomicBool::new(false),
+            has_closed: AtomicBool::new(false),
+            claims: Mutex::default(),
+            watch: Mutex::new(Watch::new(&job)),
+            news: Mutex::default(),
+            has_news: AtomicBool::new(false),
+            alarm: Bell::new()?,
+            runtime,
+            tasks: Mutex::new(Some(JoinSet::new())),
+            job,
+        })
+    }
+
     /// The first error, if the communicator has failed.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
@@ -93,6 +137,23 @@ impl Shared {
             let _ = panic::catch_unwind(AssertUnwindSafe(log));
         }
         self.check().err().unwrap_or(error)
+    }
+
+    pub(crate) fn abort(&self, reason: fmt::Arguments<'_>) {
+        let (rank, me) = (self.job.rank, self.job.roster.name(self.job.rank));
+        let error =
+            Error::new(ErrorKind::Aborted, format_args!("{me} aborted{reason}")).blaming(rank);
+        *lock(&self.abortion) = Some(error.clone());
+        self.fail(error);
+    }
+
+    /// Such an error is this rank's own, and no fault of the peer.
+    fn fail_if_out_of_files(&self, why: &io::Error, to_do: impl fmt::Display) -> bool {
+        let is_out = matches!(Errno::from_io_error(why), Some(Errno::MFILE | Errno::NFILE));
+        if is_out {
+            self.fail(Error::transport(format_args!("could not {to_do}: {why}")));
+        }
+        is_out
     }
 
     pub(crate) fn begin_closing(&self, sends: HashMap<usize, u64>) {
@@ -121,15 +182,12 @@ impl Shared {
 
     /// What to tell `peer`, which asks about collective `number`.
     fn status_for(&self, peer: usize, number: u64) -> Status {
-        let latest = self.recorder.latest();
-        let asked = self.recorder.recall(number).or(latest);
         Status {
-            latest: latest.map(|stamp| stamp.0),
-            lead_up: self.recorder.lead_up_to(asked.map_or(0, |stamp| stamp.0[0])),
             final_sends: self.final_sends.get().map(|sends| sends.get(&peer).copied().unwrap_or(0)),
             has_stopped_receiving: self.has_stopped_receiving.load(Ordering::Acquire),
             has_closed: self.has_closed.load(Ordering::Acquire),
             failure: self.failure.get().map(|(_, from_afar)| from_afar.clone()),
+            ..self.recorder.status(number)
         }
     }
 
@@ -165,6 +223,8 @@ impl Shared {
 /// A communicator's share of the control thread. Dropping it says goodbye to the other ranks.
 pub(crate) struct Control {
     pub(crate) shared: Arc<Shared>,
+    /// Until a successor has it.
+    door: Option<Door>,
 }
 
 impl Control {
@@ -172,26 +232,21 @@ impl Control {
         Member { job, listeners }: Member,
         thread: &ControlThread,
     ) -> io::Result<Self> {
-        let shared = Arc::new(Shared {
-            recorder: Recorder::new(),
-            failure: OnceLock::new(),
-            final_sends: OnceLock::new(),
-            has_stopped_receiving: AtomicBool::new(false),
-            has_closed: AtomicBool::new(false),
-            claims: Mutex::default(),
-            watch: Mutex::new(Watch::new(job.rank, job.size())),
-            news: Mutex::default(),
-            has_news: AtomicBool::new(false),
-            alarm: Bell::new()?,
-            runtime: thread.runtime.clone(),
-            tasks: Mutex::new(Some(JoinSet::new())),
-            job,
-        });
-        for listener in [listeners.unix, listeners.tcp].into_iter().flatten() {
-            shared.spawn(accept::serve(shared.clone(), listener));
-        }
+        let shared = Arc::new(Shared::new(job, thread.runtime.clone())?);
+        let door = Some(Door::open(&shared, listeners));
         watch::start(&shared);
-        Ok(Self { shared })
+        Ok(Self { shared, door })
+    }
+
+    /// Starts the communicator of those who have agreed to go on without the `lost`.
+    pub(crate) fn succeed(&mut self, job: Job, lost: Lost) -> io::Result<Self> {
+        let (generation, mut losses) = (self.shared.generation, self.shared.losses.clone());
+        losses.extend((!lost.is_empty()).then_some((generation, lost)));
+        let fresh = Shared::new(job, self.shared.runtime.clone())?;
+        let shared = Arc::new(Shared { generation: generation + 1, losses, ..fresh });
+        let door = self.door.take().inspect(|door| door.hand_to(&shared));
+        watch::start(&shared);
+        Ok(Self { shared, door })
     }
 
     /// Starts opening a link, unless that has begun. The outcome comes as news.
@@ -206,8 +261,7 @@ impl Control {
         const PATIENCE: Duration = Duration::from_secs(5);
         let shared = self.shared.clone();
         let inquiry = async move {
-            let connection =
-                Connection::dial(&shared.job, peer, Request::Inquiry { number }).await?;
+            let connection = Connection::dial(&shared, peer, Request::Inquiry { number }).await?;
             shared.publish(News::Status { peer, status: connection.receive().await? });
             io::Result::Ok(())
         };
@@ -218,8 +272,12 @@ impl Control {
 impl Drop for Control {
     fn drop(&mut self) {
         let (shared, (leaving, left)) = (self.shared.clone(), mpsc::channel::<()>());
+        let door = self.door.take();
         self.shared.runtime.spawn(async move {
             watch::leave(&shared).await;
+            if let Some(door) = door {
+                door.shut().await;
+            }
             let tasks = lock(&shared.tasks).take();
             tasks.unwrap_or_default().shutdown().await;
             // Links that the engine never collected.

@@ -1,13 +1,17 @@
 //! What ranks say to each other's control threads, after the handshake.
 //!
-//! A frame is a 16-bit length and a value in postcard's encoding.
+//! A frame is a 32-bit length and a value in postcard's encoding.
 
 use std::io;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::shrink::{Motion, Votes};
 use crate::Error;
+
+/// Room for two lists of all the ranks of the largest job.
+const LONGEST_BODY: usize = 8 << 20;
 
 /// Each kind of traffic has links of its own, so that neither can hold up the other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,6 +23,8 @@ pub(crate) enum Channel {
 /// The first frame on a connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Opening {
+    /// Which of the communicators that shrinking has made from one another it is for.
+    pub(super) generation: u64,
     pub(super) from: usize,
     pub(super) to: usize,
     pub(super) request: Request,
@@ -32,6 +38,10 @@ pub(super) enum Request {
     Inquiry { number: u64 },
     /// Answered with whether the link may go ahead, which it may not if it has crossed another.
     Link(Channel),
+    /// Answered with a report of what the rank is doing.
+    Report,
+    /// Answered with the rank's votes in a shrink, once it has taken these in.
+    Vote(Motion),
 }
 
 /// Between ranks that watch each other.
@@ -39,6 +49,7 @@ pub(super) enum Request {
 pub(super) enum Message {
     Heartbeat,
     Failed(Error),
+    Votes(Votes),
     Goodbye(Status),
 }
 
@@ -61,11 +72,34 @@ pub(crate) struct Status {
 
 pub(super) fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
     let body = postcard::to_allocvec(value).map_err(io::Error::other)?;
-    let len = u16::try_from(body.len()).map_err(io::Error::other)?;
+    let len = u32::try_from(body.len()).map_err(io::Error::other)?;
     Ok([&len.to_le_bytes(), &body[..]].concat())
+}
+
+pub(super) fn body_len(header: [u8; 4]) -> io::Result<usize> {
+    let len = Some(u32::from_le_bytes(header) as usize).filter(|&len| len <= LONGEST_BODY);
+    len.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "a control frame is too long"))
 }
 
 pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     postcard::from_bytes(body)
         .map_err(|why| io::Error::new(io::ErrorKind::InvalidData, why.to_string()))
+}
+
+/// Reads `bytes` as each kind of frame.
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) fn fuzz(bytes: &[u8]) {
+    fn survives<T: Serialize + DeserializeOwned>(body: &[u8]) {
+        let Ok(frame) = decode::<T>(body).and_then(|value| encode(&value)) else { return };
+        let (header, body) = frame.split_first_chunk().expect("a frame has a header");
+        assert_eq!(body_len(*header).ok(), Some(body.len()));
+        assert_eq!(decode::<T>(body).and_then(|value| encode(&value)).ok().as_ref(), Some(&frame));
+    }
+    let len = bytes.first_chunk().and_then(|header| body_len(*header).ok());
+    assert!(len.is_none_or(|len| len <= LONGEST_BODY));
+    survives::<Opening>(bytes);
+    survives::<Message>(bytes);
+    survives::<Status>(bytes);
+    survives::<super::shrink::Answer>(bytes);
+    survives::<super::inquest::Report>(bytes);
 }

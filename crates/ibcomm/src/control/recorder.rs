@@ -7,6 +7,7 @@ use std::time::Duration;
 use ibcomm_transport::Stamp;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::Status;
 use crate::call::{Call, Content};
 use crate::order::Address;
 
@@ -67,7 +68,7 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (finished, digest) = Default::default();
         Self { collectives: Ring::new(), messages: Ring::new(), finished, digest }
     }
@@ -100,7 +101,7 @@ impl Recorder {
         self.collectives.get(number).map(|[code, size, _]| Stamp([number, code, size]))
     }
 
-    pub(crate) fn latest(&self) -> Option<Stamp> {
+    pub(super) fn latest(&self) -> Option<Stamp> {
         self.recall(self.collectives.latest.load(Acquire))
     }
 
@@ -108,15 +109,26 @@ impl Recorder {
         self.finished.load(Acquire)
     }
 
+    /// What to tell a rank that asks about collective `number`.
+    pub(crate) fn status(&self, number: u64) -> Status {
+        let latest = self.latest();
+        let asked = self.recall(number).or(latest).map_or(0, |stamp| stamp.0[0]);
+        Status {
+            latest: latest.map(|it| it.0),
+            lead_up: self.lead_up_to(asked),
+            ..Status::default()
+        }
+    }
+
     /// Call `number`, and those before it back to the last that all ranks are known to agree on.
-    pub(super) fn lead_up_to(&self, number: u64) -> Vec<[u64; 3]> {
+    fn lead_up_to(&self, number: u64) -> Vec<[u64; 3]> {
         let is_open = |stamp: &Stamp| stamp.0[0] == number || !Call::is_checkpoint(*stamp);
         let recalled = (1..=number).rev().map_while(|number| self.recall(number));
         recalled.take_while(is_open).map(|stamp| stamp.0).collect()
     }
 
     /// The last few calls in words, oldest first, each with how long ago it began.
-    pub(crate) fn recent(&self) -> Vec<String> {
+    pub(super) fn recent(&self) -> Vec<(String, Duration)> {
         let collectives = self.collectives.newest_first().map(|(number, [code, size, time])| {
             ((number, 0), time, Call::describe(Stamp([number, code, size])))
         });
@@ -128,11 +140,9 @@ impl Recorder {
         });
         let mut calls: Vec<_> = collectives.take(REPORTED).chain(messages).collect();
         calls.sort_by_key(|&(order, ..)| order);
-        let line = |(_, time, call): &(_, u64, String)| {
-            let age = Duration::from_millis(milliseconds().saturating_sub(*time));
-            format!("{call}, {:.2} s ago", age.as_secs_f64())
-        };
-        calls[calls.len().saturating_sub(REPORTED)..].iter().map(line).collect()
+        let age = |time| Duration::from_millis(milliseconds().saturating_sub(time));
+        let last = calls.drain(calls.len().saturating_sub(REPORTED)..);
+        last.map(|(_, time, call)| (call, age(time))).collect()
     }
 }
 
@@ -167,7 +177,7 @@ mod tests {
         recorder.record_message(true, Address { peer: 7, tag: 9 }, Content::of::<f32>(), 8);
         barrier();
         let recent = recorder.recent();
-        let calls: Vec<_> = recent.iter().map(|line| line.rsplit_once(", ").unwrap().0).collect();
+        let calls: Vec<_> = recent.iter().map(|(call, _)| call.as_str()).collect();
         let (receive, send) = ("recv(3 bytes, from rank 1)", "send(2 f32, to rank 7, tag 9)");
         let barriers = [999, 1000, 1001].map(|number| format!("call {number}, barrier"));
         assert_eq!(calls, [&barriers[0], receive, &barriers[1], receive, send, &barriers[2]]);

@@ -5,8 +5,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use ibcomm_bootstrap::internal::handshake::{Acceptor, Dialer};
+use ibcomm_bootstrap::internal::handshake::{Acceptor, CONFIRMATION_LEN, Dialer};
 use ibcomm_transport::LinkKind;
+use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
@@ -15,13 +16,21 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpStream, UnixStream};
 
-use super::protocol::{Opening, Request, decode, encode};
+use super::Shared;
+use super::protocol::{Opening, Request, body_len, decode, encode};
+use crate::Token;
+use crate::fork::NotInherited;
 use crate::startup::{Job, unix_address};
 
 const MOST_FILES: usize = 2;
+const MOST_REDIALS: usize = 100;
+const REDIAL_PAUSE: Duration = Duration::from_millis(10);
 
 /// It never reads ahead, so that a link can take over the socket at any frame.
-pub(super) struct Connection(AsyncFd<OwnedFd>);
+pub(super) struct Connection {
+    _private: NotInherited,
+    socket: AsyncFd<OwnedFd>,
+}
 
 pub(super) async fn within<T>(
     limit: Option<Duration>,
@@ -36,7 +45,8 @@ pub(super) async fn within<T>(
 impl Connection {
     fn over(socket: OwnedFd) -> io::Result<Self> {
         // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
-        Ok(Self(unsafe { AsyncFd::register(socket) }?))
+        let socket = unsafe { AsyncFd::register(socket) }?;
+        Ok(Self { _private: NotInherited::new(&socket), socket })
     }
 
     pub(super) fn over_unix(stream: UnixStream) -> io::Result<Self> {
@@ -55,7 +65,30 @@ impl Connection {
     }
 
     /// Connects to `peer`, proves the job's secret, and makes `request`.
-    pub(super) async fn dial(job: &Job, peer: usize, request: Request) -> io::Result<Self> {
+    pub(super) async fn dial(shared: &Shared, peer: usize, request: Request) -> io::Result<Self> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
+        let Shared { job, generation, .. } = shared;
+        let mut redials = 0;
+        // A crowd of strangers may push a rank out of the queue. A dead peer refuses the next call.
+        let connection = loop {
+            match Self::introduce(job, peer, &request).await {
+                Err(why)
+                    if matches!(
+                        why.kind(),
+                        BrokenPipe | ConnectionReset | UnexpectedEof | WouldBlock
+                    ) && redials < MOST_REDIALS =>
+                {
+                    redials += 1;
+                    tokio::time::sleep(REDIAL_PAUSE).await;
+                }
+                outcome => break outcome?,
+            }
+        };
+        let opening = Opening { generation: *generation, from: job.rank, to: peer, request };
+        connection.send(&opening).await.map(|()| connection)
+    }
+
+    async fn introduce(job: &Job, peer: usize, request: &Request) -> io::Result<Self> {
         let endpoints = job.roster.endpoints(peer);
         let becomes_tcp_link =
             matches!(request, Request::Link(_)) && job.link_to(peer) == Some(LinkKind::Tcp);
@@ -63,30 +96,30 @@ impl Connection {
             Self::over_unix(UnixStream::connect(unix_address(endpoints.unix)).await?)?
         } else {
             let address = endpoints.tcp.ok_or(io::ErrorKind::AddrNotAvailable)?;
-            let stream = TcpStream::connect(address).await;
-            Self::over_tcp(
-                stream.map_err(|why| io::Error::new(why.kind(), format!("{address}: {why}")))?,
-            )?
+            let locate = |why: io::Error| match Errno::from_io_error(&why) {
+                Some(Errno::MFILE | Errno::NFILE) => why,
+                _ => io::Error::new(why.kind(), format!("{address}: {why}")),
+            };
+            Self::over_tcp(TcpStream::connect(address).await.map_err(locate)?)?
         };
         let (dialer, response) = Dialer::respond(&job.token, &connection.read_array().await?)
             .map_err(io::Error::other)?;
         connection.write_all(&response).await?;
         dialer.confirm(&connection.read_array().await?).map_err(io::Error::other)?;
-        connection.send(&Opening { from: job.rank, to: peer, request }).await?;
         Ok(connection)
     }
 
-    /// The other side of [`dial`](Self::dial): returns the peer and its request.
-    pub(super) async fn admit(&self, job: &Job) -> io::Result<(usize, Request)> {
-        let (acceptor, challenge) = Acceptor::new(&job.token)?;
+    /// The other side of [`dial`](Self::dial), as far as the peer's proof. Returns this rank's.
+    pub(super) async fn challenge(&self, token: &Token) -> io::Result<[u8; CONFIRMATION_LEN]> {
+        let (acceptor, challenge) = Acceptor::new(token)?;
         self.write_all(&challenge).await?;
-        let confirmation = acceptor.verify(&self.read_array().await?).map_err(io::Error::other)?;
-        self.write_all(&confirmation).await?;
-        let Opening { from, to, request } = self.receive().await?;
-        match to == job.rank && job.link_to(from).is_some() {
-            true => Ok((from, request)),
-            false => Err(io::ErrorKind::InvalidData.into()),
-        }
+        acceptor.verify(&self.read_array().await?).map_err(io::Error::other)
+    }
+
+    /// The rest of it.
+    pub(super) async fn confirm(&self, proof: &[u8]) -> io::Result<Opening> {
+        self.write_all(proof).await?;
+        self.receive().await
     }
 
     pub(super) async fn send(&self, value: &impl Serialize) -> io::Result<()> {
@@ -94,20 +127,24 @@ impl Connection {
     }
 
     pub(super) async fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
-        let mut body = vec![0; u16::from_le_bytes(self.read_array().await?).into()];
-        self.read_exact(&mut body).await?;
+        let mut body = vec![0; body_len(self.read_array().await?)?];
+        // A connection that ends within a frame has lost some of what was said.
+        self.read_exact(&mut body).await.map_err(|why| match why.kind() {
+            io::ErrorKind::UnexpectedEof => io::ErrorKind::ConnectionReset.into(),
+            _ => why,
+        })?;
         decode(&body)
     }
 
     /// Writes what the socket takes at once. It works from any thread.
     pub(super) fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(net::send(&self.0, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?)
+        Ok(net::send(&self.socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?)
     }
 
     async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            bytes =
-                &bytes[self.0.async_io(Interest::WRITABLE, |_| self.try_write(bytes)).await?..];
+            bytes = &bytes
+                [self.socket.async_io(Interest::WRITABLE, |_| self.try_write(bytes)).await?..];
         }
         Ok(())
     }
@@ -115,7 +152,7 @@ impl Connection {
     async fn read_exact(&self, mut room: &mut [u8]) -> io::Result<()> {
         while !room.is_empty() {
             let read = |socket: &OwnedFd| Ok(net::recv(socket, &mut *room, RecvFlags::DONTWAIT)?.0);
-            match self.0.async_io(Interest::READABLE, read).await? {
+            match self.socket.async_io(Interest::READABLE, read).await? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 len => room = &mut room[len..],
             }
@@ -135,7 +172,7 @@ impl Connection {
             ancillary.push(SendAncillaryMessage::ScmRights(files));
             Ok(net::sendmsg(socket, &[IoSlice::new(&[0])], &mut ancillary, SendFlags::NOSIGNAL)?)
         };
-        self.0.async_io(Interest::WRITABLE, send).await.map(drop)
+        self.socket.async_io(Interest::WRITABLE, send).await.map(drop)
     }
 
     pub(super) async fn receive_files<const N: usize>(&self) -> io::Result<[OwnedFd; N]> {
@@ -156,13 +193,13 @@ impl Connection {
                 _ => Vec::new(),
             };
             // The kernel drops the files that this process has no room for.
-            files.try_into().map_err(|_| rustix::io::Errno::MFILE.into())
+            files.try_into().map_err(|_| Errno::MFILE.into())
         };
-        self.0.async_io(Interest::READABLE, receive).await
+        self.socket.async_io(Interest::READABLE, receive).await
     }
 
     /// A handle to the socket for a link to keep.
     pub(super) fn duplicate(&self) -> io::Result<OwnedFd> {
-        self.0.get_ref().try_clone()
+        self.socket.get_ref().try_clone()
     }
 }

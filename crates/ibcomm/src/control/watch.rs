@@ -1,7 +1,5 @@
-//! Noticing that a rank has died or gone silent, and spreading the first failure.
-//!
-//! Each rank keeps a connection to the ranks at distances 1, 2, 4, … on either side. That is about
-//! 2 log₂ p sockets, and news reaches every rank in log₂ p hops, around any few that are dead.
+//! The connections to a rank's neighbours. They show that a rank has died or gone silent, and spread
+//! the first failure and the votes of a shrink.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -10,14 +8,15 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+use super::contacts::{Contacts, Ending};
 use super::protocol::{Message, Request, encode};
+use super::shrink::{Ledger, Motion};
 use super::socket::{Connection, within};
 use super::{News, Shared};
+use crate::startup::Job;
 use crate::sync::lock;
 use crate::{Error, ErrorKind};
 
-/// Silence is counted in this rank's own ticks, so a job that is suspended as a whole survives.
-const TICKS_PER_LIVENESS: u32 = 8;
 /// How long a rank that leaves waits for its neighbours to have read that it does.
 const LONGEST_GOODBYE: Duration = Duration::from_millis(500);
 const KNOCK_PERIOD: Duration = Duration::from_millis(200);
@@ -25,12 +24,11 @@ const KNOCK_PERIOD: Duration = Duration::from_millis(200);
 struct Neighbour {
     connection: Arc<Connection>,
     unsent: Vec<u8>,
-    silent_ticks: u32,
 }
 
 impl Neighbour {
-    fn tell(&mut self, frame: &[u8]) {
-        self.unsent.extend_from_slice(frame);
+    fn tell(&mut self, message: &Message) {
+        self.unsent.extend(encode(message).unwrap_or_default());
         // A broken connection is reported by the task that reads it.
         let written = self.connection.try_write(&self.unsent).unwrap_or(0);
         self.unsent.drain(..written);
@@ -41,16 +39,19 @@ pub(super) struct Watch {
     /// Neighbours that have not connected yet.
     expected: BTreeSet<usize>,
     connected: HashMap<usize, Neighbour>,
+    pub(super) contacts: Contacts,
+    pub(super) ledger: Ledger,
     is_leaving: bool,
     hang_ups: Arc<Notify>,
 }
 
 impl Watch {
-    pub(super) fn new(rank: usize, size: usize) -> Self {
-        let distances = (0..size.next_power_of_two().ilog2()).map(|power| 1 << power);
-        let expected =
-            distances.flat_map(|d| [(rank + d) % size, (rank + size - d) % size]).collect();
-        Self { expected, connected: HashMap::new(), is_leaving: false, hang_ups: Arc::default() }
+    pub(super) fn new(job: &Job) -> Self {
+        let liveness = job.settings.liveness.or(job.settings.timeout);
+        let contacts = Contacts::new(job.rank, job.size(), liveness);
+        let (connected, ledger, is_leaving, hang_ups) = Default::default();
+        let expected = contacts.neighbours().collect();
+        Self { expected, connected, contacts, ledger, is_leaving, hang_ups }
     }
 
     pub(super) fn missing(&self) -> Option<usize> {
@@ -58,20 +59,20 @@ impl Watch {
     }
 
     pub(super) fn tell_all(&mut self, message: &Message) {
-        if let Ok(frame) = encode(message) {
-            self.connected.values_mut().for_each(|neighbour| neighbour.tell(&frame));
+        self.connected.values_mut().for_each(|neighbour| neighbour.tell(message));
+    }
+
+    /// A rank that has said goodbye counts as exited, so it must not vote again.
+    pub(super) fn consider(&mut self, motion: &Motion) {
+        if !self.is_leaving && self.ledger.consider(motion) {
+            self.tell_all(&Message::Votes(self.ledger.votes.clone()));
         }
     }
 
-    /// Sends heartbeats, and returns a neighbour that has been silent for too long.
-    fn tick(&mut self) -> Option<usize> {
-        self.tell_all(&Message::Heartbeat);
-        self.connected.values_mut().for_each(|neighbour| neighbour.silent_ticks += 1);
-        let silent = self
-            .connected
-            .iter()
-            .filter(|(_, neighbour)| neighbour.silent_ticks > TICKS_PER_LIVENESS);
-        silent.map(|(&peer, _)| peer).min()
+    fn beat(&mut self) {
+        let heeding =
+            self.connected.iter_mut().filter(|(peer, _)| self.contacts.is_heeding(**peer));
+        heeding.for_each(|(_, neighbour)| neighbour.tell(&Message::Heartbeat));
     }
 }
 
@@ -84,27 +85,45 @@ fn accuse(shared: &Shared, peer: usize, what: impl std::fmt::Display) {
 
 /// Dials the higher neighbours, looks out for the lower ones, and starts the heartbeat.
 pub(super) fn start(shared: &Arc<Shared>) {
-    let liveness = shared.job.settings.liveness;
     let expected = lock(&shared.watch).expected.clone();
     for peer in expected {
         let meeting = shared.clone();
         shared.spawn(async move {
             let shared = meeting;
             if let Err(why) = meet(&shared, peer).await {
-                let caller = shared.job.roster.name(shared.job.rank);
-                accuse(&shared, peer, format_args!("cannot be reached from {caller}: {why}"));
+                shared.fail_if_out_of_files(&why, format_args!("connect to rank {peer}"));
+                lose(&shared, peer, &why);
             }
         });
     }
-    if let Some(liveness) = liveness {
-        shared.spawn(beat(shared.clone(), liveness));
+    shared.spawn(beat(shared.clone()));
+}
+
+fn lose(shared: &Shared, peer: usize, why: &io::Error) {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    let ending = match why.kind() {
+        UnexpectedEof => Ending::Closed,
+        BrokenPipe | ConnectionRefused | ConnectionReset => Ending::Reset,
+        _ => Ending::Lost,
+    };
+    let mut watch = lock(&shared.watch);
+    // Neighbours hang up on a rank that leaves, and live on.
+    if watch.is_leaving {
+        return;
     }
+    let had_met = !watch.expected.contains(&peer);
+    watch.contacts.end(peer, ending);
+    drop(watch);
+    if had_met && ending != Ending::Lost {
+        return accuse(shared, peer, "died, or exited without closing its communicator");
+    }
+    let caller = shared.job.roster.name(shared.job.rank);
+    accuse(shared, peer, format_args!("cannot be reached from {caller}: {why}"));
 }
 
 async fn meet(shared: &Shared, peer: usize) -> io::Result<()> {
-    let dial = |request| {
-        within(shared.job.settings.liveness, Connection::dial(&shared.job, peer, request))
-    };
+    let dial =
+        |request| within(shared.job.settings.liveness, Connection::dial(shared, peer, request));
     if peer > shared.job.rank {
         listen(shared, dial(Request::Watch).await?, peer).await;
         return Ok(());
@@ -124,20 +143,18 @@ async fn meet(shared: &Shared, peer: usize) -> io::Result<()> {
     }
 }
 
-async fn beat(shared: Arc<Shared>, liveness: Duration) {
-    for ticks in 0.. {
-        tokio::time::sleep(liveness / TICKS_PER_LIVENESS).await;
+async fn beat(shared: Arc<Shared>) {
+    let period = lock(&shared.watch).contacts.period();
+    loop {
+        tokio::time::sleep(period).await;
         let mut watch = lock(&shared.watch);
-        let silent =
-            watch.tick().or(watch.missing().filter(|_| ticks >= u64::from(TICKS_PER_LIVENESS)));
+        watch.contacts.tick(shared.failure.get().is_some());
+        watch.beat();
+        let silent = watch.contacts.silent().next();
         drop(watch);
-        if let Some(peer) = silent {
-            let liveness = humantime::format_duration(liveness);
-            return accuse(
-                &shared,
-                peer,
-                format_args!("has not answered for {liveness} (IBCOMM_LIVENESS)"),
-            );
+        if let Some((peer, liveness)) = silent.zip(shared.job.settings.liveness) {
+            let limit = humantime::format_duration(liveness);
+            accuse(&shared, peer, format_args!("has not answered for {limit} (IBCOMM_LIVENESS)"));
         }
     }
 }
@@ -150,26 +167,27 @@ pub(super) async fn listen(shared: &Shared, connection: Connection, peer: usize)
         if !watch.expected.remove(&peer) {
             return;
         }
-        let neighbour =
-            Neighbour { connection: connection.clone(), unsent: Vec::new(), silent_ticks: 0 };
-        watch.connected.insert(peer, neighbour);
+        let mut neighbour = Neighbour { connection: connection.clone(), unsent: Vec::new() };
+        neighbour.tell(&Message::Votes(watch.ledger.votes.clone()));
         if let Some((_, from_afar)) = shared.failure.get() {
-            watch.tell_all(&Message::Failed(from_afar.clone()));
+            neighbour.tell(&Message::Failed(from_afar.clone()));
         }
+        watch.connected.insert(peer, neighbour);
     }
     shared.alarm.ring();
     loop {
-        match connection.receive().await {
-            Ok(Message::Heartbeat) => {
-                lock(&shared.watch)
-                    .connected
-                    .entry(peer)
-                    .and_modify(|neighbour| neighbour.silent_ticks = 0);
-            }
-            Ok(Message::Failed(error)) => drop(shared.fail(error)),
-            Ok(Message::Goodbye(status)) => break shared.publish(News::Status { peer, status }),
-            Err(_) => {
-                break accuse(shared, peer, "died, or exited without closing its communicator");
+        let message = match connection.receive().await {
+            Ok(message) => message,
+            Err(why) => break lose(shared, peer, &why),
+        };
+        lock(&shared.watch).contacts.hear(peer);
+        match message {
+            Message::Heartbeat => {}
+            Message::Failed(error) => drop(shared.fail(error)),
+            Message::Votes(votes) => drop(shared.consider(&votes.into())),
+            Message::Goodbye(status) => {
+                lock(&shared.watch).contacts.end(peer, Ending::Closed);
+                break shared.publish(News::Status { peer, status });
             }
         }
     }
@@ -183,14 +201,17 @@ pub(super) async fn leave(shared: &Shared) {
     let hang_ups = lock(&shared.watch).hang_ups.clone();
     {
         let mut watch = lock(&shared.watch);
-        watch.is_leaving = true;
+        (watch.is_leaving, watch.ledger.is_shrinking) = (true, false);
         for (&peer, neighbour) in &mut watch.connected {
-            neighbour
-                .tell(&encode(&Message::Goodbye(shared.status_for(peer, 0))).unwrap_or_default());
+            neighbour.tell(&Message::Goodbye(shared.status_for(peer, 0)));
         }
     }
+    let is_awaited = || {
+        let watch = lock(&shared.watch);
+        watch.connected.keys().any(|&peer| !watch.contacts.is_silent(peer))
+    };
     let hung_up = async {
-        while !lock(&shared.watch).connected.is_empty() {
+        while is_awaited() {
             hang_ups.notified().await;
         }
     };

@@ -2,17 +2,15 @@
 
 use std::slice;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ibcomm_transport::Stamp;
 use ibcomm_transport::internal::PeerFault;
 
 use super::fault::Fault;
 use super::mail::{Envelope, Needs};
-use super::peers::Peers;
 use super::planner::Route;
 use crate::call::{Call, Operation};
-use crate::control::{Shared, Status};
+use crate::control::{Recorder, Shared, Status};
 use crate::{Error, ErrorKind};
 
 /// Something that this rank is waiting for.
@@ -58,7 +56,7 @@ impl Waiting {
 
 /// Fails if what `peer` has said of itself means that it will never do its part.
 pub(super) fn judge(
-    shared: &Shared,
+    recorder: &Recorder,
     waiting: &Waiting,
     peer: usize,
     status: &Status,
@@ -75,14 +73,14 @@ pub(super) fn judge(
     for &stamp in status.lead_up.iter().rev().chain(&status.latest) {
         let Some((number, theirs)) = Call::of(Stamp(stamp)) else { continue };
         let closed_earlier = theirs.operation == Operation::Close && number < waiting.number();
-        let made = shared.recorder.recall(number).and_then(Call::of);
+        let made = recorder.recall(number).and_then(Call::of);
         if closed_earlier || made.is_some_and(|(_, made)| made != theirs) {
             return Err(PeerFault::Stamp(peer, Stamp(stamp)).into());
         }
     }
     match status.lead_up.first().copied().map(Stamp) {
         Some(theirs) if waiting.differs_only_in_history(theirs) => {
-            Err(mismatch(shared, waiting, peer, theirs).into())
+            Err(Fault::History(peer, theirs))
         }
         _ => Ok(()),
     }
@@ -144,29 +142,4 @@ pub(super) fn lost(shared: &Shared, waiting: &Waiting, peer: usize, cause: &str)
         waiting.describe()
     );
     Error::new(ErrorKind::PeerFailed, message).blaming(peer)
-}
-
-pub(super) fn timed_out(
-    shared: &Shared,
-    waiting: &Waiting,
-    peers: &Peers,
-    limit: Duration,
-) -> Error {
-    let roster = &shared.job.roster;
-    let latest = |peer| peers.status(peer).map(|status| status.latest.map(Stamp));
-    let furthest_behind = waiting
-        .peers()
-        .iter()
-        .copied()
-        .min_by_key(|&peer| latest(peer).map(|stamp| stamp.map(|stamp| stamp.0[0])));
-    let (me, limit) = (roster.name(shared.job.rank), humantime::format_duration(limit));
-    let message = format!("{me} waited {limit} (IBCOMM_TIMEOUT) in {}", waiting.describe());
-    let Some(peer) = furthest_behind else { return Error::new(ErrorKind::Timeout, message) };
-    let state = match latest(peer).filter(|_| waiting.number() > 0) {
-        None => String::new(),
-        Some(None) => ", which has not begun any collective".to_owned(),
-        Some(Some(stamp)) => format!(", whose latest collective is {}", Call::describe(stamp)),
-    };
-    Error::new(ErrorKind::Timeout, format_args!("{message}, for {}{state}", roster.name(peer)))
-        .blaming(peer)
 }

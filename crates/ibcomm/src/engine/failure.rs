@@ -9,10 +9,13 @@ use super::core::{Core, Queued};
 use super::diagnosis::{self, Waiting};
 use super::fault::{Fault, Topic};
 use crate::call::Operation;
+use crate::control::{LONGEST_INQUEST, Stall};
 use crate::{Error, ErrorKind};
 
 /// How long to wait to hear why a peer has gone. It may only have been the first to give up.
 const LONGEST_EXPLANATION: Duration = Duration::from_secs(1);
+/// A link that broke, and did not just end, speaks for itself, unless its peer was dying just then.
+const LONGEST_EXCUSE: Duration = Duration::from_millis(250);
 const FIRST_INQUIRY_GAP: Duration = Duration::from_millis(10);
 
 impl Core {
@@ -61,10 +64,15 @@ impl Core {
     fn let_go(&mut self) {
         self.has_ended = true;
         self.workshop.abandon();
-        self.peers.revoke_all();
+        // A rank that only stops waiting for the others to close must still deliver its messages.
+        match self.control.shared.is_closing() && self.control.shared.check().is_ok() {
+            true => self.peers.revoke_all(),
+            false => self.peers.sever_all(),
+        }
     }
 
     fn end_all(&mut self) {
+        self.trace_end();
         let outcome = self.control.shared.check();
         let error = outcome.clone().err().unwrap_or_else(|| {
             Error::invalid("the communicator was dropped before the call had ended")
@@ -95,7 +103,7 @@ impl Core {
             {
                 return;
             }
-            Fault::Peer(PeerFault::Stamp(peer, theirs)) => {
+            Fault::Peer(PeerFault::Stamp(peer, theirs)) | Fault::History(peer, theirs) => {
                 diagnosis::mismatch(shared, waiting, *peer, *theirs)
             }
             Fault::Misfit { peer, sent, expected } => {
@@ -106,13 +114,27 @@ impl Core {
                 Error::new(ErrorKind::Device, why)
             }
             // A dropped communicator stops waiting for its peers, which is no failure.
-            Fault::Late if self.patience.is_dropping => return,
-            Fault::Late => {
-                let limit = self.patience.timeout.unwrap_or_default();
-                diagnosis::timed_out(shared, waiting, &self.peers, limit)
-            }
+            Fault::Late(_) if self.patience.is_dropping => return,
+            Fault::Late(stall) => self.await_inquest(stall),
             Fault::Peer(PeerFault::Link(..)) | Fault::Unreachable(..) => return,
         });
+    }
+
+    /// The error of a timeout. The links stay up meanwhile, or peers would blame this rank.
+    fn await_inquest(&self, stall: &Stall) -> Error {
+        let (shared, started) = (&self.control.shared, Instant::now());
+        shared.hold_inquest(stall.clone(), self.patience.timeout.unwrap_or_default());
+        while started.elapsed() < 5 * LONGEST_INQUEST {
+            match shared.check() {
+                Ok(()) => shared.await_news(),
+                Err(error) => return error,
+            }
+        }
+        let me = shared.job.roster.name(shared.job.rank);
+        Error::new(
+            ErrorKind::Timeout,
+            format_args!("{me} reached IBCOMM_TIMEOUT in {}", stall.call),
+        )
     }
 
     /// Fails the communicator for a fault whose cause may lie with a peer, after asking that peer.
@@ -122,7 +144,9 @@ impl Core {
         else {
             return;
         };
-        if self.await_explanation(peer, waiting) {
+        let is_broken = matches!(fault, Fault::Peer(PeerFault::Link(_, why)) if !matches!(why, LinkError::Disconnected));
+        let patience = if is_broken { LONGEST_EXCUSE } else { LONGEST_EXPLANATION };
+        if self.await_explanation(peer, waiting, patience) {
             return;
         }
         let shared = &*self.control.shared;
@@ -130,7 +154,7 @@ impl Core {
             Fault::Peer(PeerFault::Stamp(_, theirs)) => {
                 diagnosis::mismatch(shared, waiting, peer, *theirs)
             }
-            Fault::Peer(PeerFault::Link(_, why)) if !matches!(why, LinkError::Disconnected) => {
+            Fault::Peer(PeerFault::Link(_, why)) if is_broken => {
                 let them = shared.job.roster.name(peer);
                 Error::transport(format_args!("the link to {them} failed: {why}")).blaming(peer)
             }
@@ -142,10 +166,10 @@ impl Core {
     }
 
     /// Whether the trouble with `peer` has been accounted for, by a failure or a goodbye.
-    fn await_explanation(&mut self, peer: usize, waiting: &Waiting) -> bool {
+    fn await_explanation(&mut self, peer: usize, waiting: &Waiting, limit: Duration) -> bool {
         let (shared, started) = (&*self.control.shared, Instant::now());
         let mut next_inquiry = Duration::ZERO;
-        while shared.check().is_ok() && started.elapsed() < LONGEST_EXPLANATION {
+        while shared.check().is_ok() && started.elapsed() < limit {
             if started.elapsed() >= next_inquiry {
                 next_inquiry = 2 * started.elapsed() + FIRST_INQUIRY_GAP;
                 self.control.inquire(peer, waiting.number());
@@ -154,7 +178,7 @@ impl Core {
             if let Some(status) = self.peers.status(peer) {
                 // Until it has closed, it may only be asking another rank what went wrong.
                 let last_number = status.latest.filter(|_| status.has_closed).map(|stamp| stamp[0]);
-                match diagnosis::judge(shared, waiting, peer, status) {
+                match diagnosis::judge(&shared.recorder, waiting, peer, status) {
                     Err(fault) => self.announce(&fault, waiting),
                     // It made the same calls, and was dropped before the others had closed.
                     Ok(()) if waiting.is_close() && last_number == Some(waiting.number()) => {

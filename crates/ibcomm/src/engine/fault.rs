@@ -1,10 +1,12 @@
 //! Why work stopped, before it has been put into words.
 
 use ibcomm_staging::internal::StageFault;
+use ibcomm_transport::Stamp;
 use ibcomm_transport::internal::PeerFault;
 
 use super::mail::Envelope;
 use crate::Error;
+use crate::control::Stall;
 
 pub(super) enum Fault {
     Peer(PeerFault),
@@ -19,7 +21,9 @@ pub(super) enum Fault {
         expected: Envelope,
     },
     /// The wait has reached its limit.
-    Late,
+    Late(Stall),
+    /// A peer has made the same call with this stamp, after other calls than this rank.
+    History(usize, Stamp),
     Known(Error),
 }
 

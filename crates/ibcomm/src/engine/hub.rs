@@ -178,31 +178,49 @@ pub(crate) struct Started {
 }
 
 impl Started {
+    /// In a forked child, every call has failed, and any lock may be held for good.
+    fn is_inherited(&self) -> bool {
+        self.hub.shared.origin.check().is_err()
+    }
+
+    fn has_ended(&self) -> bool {
+        self.is_inherited() || self.completion.has_ended()
+    }
+
     pub(crate) fn outcome(&self) -> Option<Result<()>> {
-        self.completion.outcome()
+        self.hub
+            .shared
+            .origin
+            .check()
+            .map_or_else(|it| Some(Err(it)), |()| self.completion.outcome())
     }
 
     pub(crate) fn test(&self) -> bool {
-        if !self.completion.has_ended()
+        if !self.has_ended()
             && let Some(mut visit) = self.hub.try_visit(true)
         {
             visit.glance();
         }
-        self.completion.has_ended()
+        self.has_ended()
     }
 
     pub(crate) fn wait(&self) -> Result<()> {
         let _range = ranges::enter(Other::Wait);
-        self.hub.wait(&self.completion);
+        if !self.has_ended() {
+            self.hub.wait(&self.completion);
+        }
         self.outcome().expect("it has ended")
     }
 
     pub(crate) fn poll(&self, waker: &Waker) -> Poll<Result<()>> {
+        self.hub.shared.origin.check()?;
         self.completion.poll(waker)
     }
 
     pub(crate) fn keep_until_the_end(&self, value: Box<dyn Send>) {
-        self.completion.keep_until_the_end(value);
+        if !self.is_inherited() {
+            self.completion.keep_until_the_end(value);
+        }
     }
 
     /// Returns or unwinds only when all of `calls` have ended, with the first error. A `cause` ends
@@ -210,14 +228,16 @@ impl Started {
     pub(crate) fn settle(calls: &[Self], cause: Option<Error>) -> Result<()> {
         let (mut outcome, mut first_panic) = (Ok(()), None);
         for call in calls {
-            while let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| {
-                if let Some(cause) = cause.as_ref().filter(|_| !call.completion.has_ended())
-                    && let Some(core) = call.hub.visit().busy_core()
-                {
-                    core.give_up(cause.clone());
-                }
-                call.hub.wait(&call.completion);
-            })) {
+            while !call.has_ended()
+                && let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| {
+                    if let Some(cause) = &cause
+                        && let Some(core) = call.hub.visit().busy_core()
+                    {
+                        core.give_up(cause.clone());
+                    }
+                    call.hub.wait(&call.completion);
+                }))
+            {
                 first_panic.get_or_insert(payload);
             }
             outcome = outcome.and(call.outcome().expect("it has ended"));

@@ -15,6 +15,7 @@ mod peers;
 mod planner;
 mod progress;
 mod ranges;
+mod recovery;
 #[cfg(any(test, feature = "_simulation"))]
 pub(crate) mod simulation;
 mod track;
@@ -36,13 +37,17 @@ pub(crate) use self::planner::{PlanOptions, out_of_order};
 use self::progress::Progress;
 use self::wait::{Backoff, Hooks};
 use crate::call::Operation;
-use crate::control::{Control, ControlThread};
+use crate::control::{Control, ControlThread, Shared};
+use crate::fork::Origin;
 use crate::order::{Operands, Task};
 use crate::startup::{Job, Member};
 use crate::{Error, ErrorKind, Result, Stats};
 
 /// How long a communicator that is dropped waits for the other ranks.
 const PATIENCE_WHEN_DROPPED: Duration = Duration::from_secs(1);
+/// How long a start goes on after some other rank has failed. Once it is through, this rank can
+/// take part in a shrink.
+const PATIENCE_WHEN_FAILED: Duration = Duration::from_millis(500);
 
 /// What the communicators that are made from one another share.
 pub(crate) struct Family {
@@ -64,41 +69,69 @@ fn could_not_start(why: std::io::Error) -> Error {
     Error::transport(format_args!("could not start a helper thread: {why}"))
 }
 
+/// Reads a stamp as a point-to-point frame.
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) fn fuzz_frame(stamp: ibcomm_transport::Stamp) {
+    let _ = stamp;
+}
+
 pub(crate) struct Engine {
     core: Option<Box<Core>>,
     hub: Arc<Hub>,
     pub(crate) family: Arc<Family>,
-    process: u32,
+    origin: Origin,
 }
 
 impl Engine {
     /// Returns once this rank's neighbours would notice its death.
     pub(crate) fn new(member: Member, family: Arc<Family>) -> Result<Self> {
         let control = Control::start(member, &family.control).map_err(could_not_start)?;
-        let (shared, started) = (control.shared.clone(), Instant::now());
+        let engine = Self::around(control, family);
+        engine.await_neighbours().map(|()| engine)
+    }
+
+    fn around(control: Control, family: Arc<Family>) -> Self {
+        let shared = control.shared.clone();
+        Self {
+            origin: shared.origin,
+            core: Some(Box::new(Core::new(control, family.hooks.clone()))),
+            hub: Hub::new(shared, family.progress.roll.clone(), family.hooks.clone()),
+            family,
+        }
+    }
+
+    fn await_neighbours(&self) -> Result<()> {
+        let (shared, started, mut failed) = (self.shared(), Instant::now(), None);
         while let Some(peer) = shared.missing_neighbour() {
-            shared.check()?;
+            if let Err(error) = shared.check()
+                && (error.rank() == Some(peer)
+                    || failed.get_or_insert_with(Instant::now).elapsed() >= PATIENCE_WHEN_FAILED)
+            {
+                return Err(error);
+            }
             if shared.job.settings.timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
                 let late = shared.job.roster.name(peer);
                 let message = format!("{late} did not finish starting in time (IBCOMM_TIMEOUT)");
                 return Err(shared.fail(Error::new(ErrorKind::Timeout, message).blaming(peer)));
             }
-            family.hooks.call();
+            self.family.hooks.call();
             shared.await_news();
         }
-        Ok(Self {
-            core: Some(Box::new(Core::new(control, family.hooks.clone()))),
-            hub: Hub::new(shared, family.progress.roll.clone(), family.hooks.clone()),
-            family,
-            process: std::process::id(),
-        })
+        Ok(())
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.hub.shared
     }
 
     pub(crate) fn job(&self) -> &Job {
-        &self.hub.shared.job
+        &self.shared().job
     }
 
     pub(crate) fn stats(&self) -> Stats {
+        if self.origin.check().is_err() {
+            return Stats::default();
+        }
         let shared = || self.hub.visit().slot().as_deref().map(Core::stats);
         self.core.as_deref().map(Core::stats).or_else(shared).unwrap_or_default()
     }
@@ -124,6 +157,7 @@ impl Engine {
     /// readable, and the output writable too if the task writes it.
     #[inline]
     pub(crate) unsafe fn call(&mut self, task: Task<'_>, operands: Result<Operands>) -> Result<()> {
+        self.origin.check()?;
         let _range = ranges::enter(&task);
         if self.core.is_none() {
             self.reclaim();
@@ -152,6 +186,7 @@ impl Engine {
         task: Task<'_>,
         operands: Result<Operands>,
     ) -> Result<Started> {
+        self.origin.check()?;
         if let Err(why) = self.family.progress.ensure_running() {
             return Err(self.give_up(could_not_start(why)));
         }
@@ -171,6 +206,7 @@ impl Engine {
 
     /// Waits for the calls that are outstanding, and then for all ranks to close.
     pub(crate) fn close(&mut self) -> Result<()> {
+        self.origin.check()?;
         let _range = ranges::enter(&Task::even(Operation::Close));
         self.with_core(|core| {
             let mailboxes = core.mailboxes.iter().enumerate();
@@ -215,7 +251,7 @@ impl Core {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if self.process != std::process::id() {
+        if self.origin.check().is_err() {
             // A forked child must not end its parent's links, or wait for its parent's threads.
             return std::mem::forget((self.core.take(), self.hub.clone(), self.family.clone()));
         }

@@ -88,7 +88,18 @@ impl Peers {
         self.links.iter().flatten().filter_map(|link| link.as_deref())
     }
 
+    /// Ends the links, once what they have sent has arrived.
     pub(super) fn revoke_all(&mut self) {
+        self.end_links(true);
+    }
+
+    /// Ends the links without waiting for any peer.
+    pub(super) fn sever_all(&mut self) {
+        self.end_links(false);
+    }
+
+    fn end_links(&mut self, may_linger: bool) {
+        self.links.iter_mut().flatten().flatten().for_each(|link| link.begin_revoke(may_linger));
         self.links.iter_mut().flatten().flatten().for_each(|link| link.revoke());
     }
 

@@ -7,7 +7,7 @@ use std::{hint, thread};
 
 use ibcomm_bootstrap::WaitHook;
 use ibcomm_transport::internal::PeerFault;
-use ibcomm_transport::{Link, LinkError};
+use ibcomm_transport::{FIRST_SLEEP, Link, LinkError};
 use rustix::event::{Timespec, poll};
 
 use super::core::Core;
@@ -17,9 +17,9 @@ use super::mail::Needs;
 use super::track::Pass;
 use crate::Error;
 use crate::bell::Bell;
-use crate::control::Channel;
+use crate::control::{Channel, Shared, Stall};
 use crate::startup::Job;
-use crate::sync::try_lock;
+use crate::sync::{lock, try_lock};
 
 /// The clock is read once in this many idle passes. A pass that moves data counts for more.
 const PASSES_PER_LOOK: u32 = 64;
@@ -63,6 +63,8 @@ pub(super) struct Patience {
     /// When progress was first seen to have stopped, and how long after that to ask around next.
     stall: Option<(Instant, Duration)>,
     inquiries: usize,
+    /// Where the stall has been made known, if it has.
+    notice_board: Option<Arc<Shared>>,
 }
 
 impl Patience {
@@ -75,12 +77,17 @@ impl Patience {
             is_crowded: job.is_crowded,
             stall: None,
             inquiries: 0,
+            notice_board: None,
         }
     }
 
     #[inline]
     pub(super) fn note_progress(&mut self) {
-        self.stall = None;
+        if self.stall.take().is_some()
+            && let Some(shared) = self.notice_board.take()
+        {
+            *lock(&shared.stall) = None;
+        }
     }
 }
 
@@ -154,34 +161,45 @@ impl<'a> Backoff<'a> {
     /// Sleeps until a link, a control thread or the bell has something, or for a short while.
     fn sleep(&mut self, cores: &mut [&mut Core]) {
         let armed: Vec<_> = cores.iter().map(|core| core.links_in_use()).collect();
-        let mut pass = Pass::Stalled;
         for (core, armed) in cores.iter_mut().zip(&armed) {
             core.on_links(armed, |link| link.arm());
-            pass = pass.max(if core.is_idle() { Pass::Moved } else { core.advance() });
         }
-        if pass < Pass::Moved {
-            let has_hooks = self.bell.is_none() && cores[0].patience.hooks.0.is_some();
-            let limit = if has_hooks { HOOK_PERIOD } else { LONGEST_SLEEP };
-            let limit = if pass == Pass::Polling { POLLING_SLEEP } else { limit };
-            let bells = cores.iter().map(|core| &core.control.shared.alarm).chain(self.bell);
-            let mut fds: Vec<_> = bells.clone().map(Bell::interest).collect();
-            for (core, armed) in cores.iter().zip(&armed) {
-                let links =
-                    armed.iter().filter_map(|&(channel, peer)| core.peers.link(channel, peer));
-                links.for_each(|link| link.interest(&mut fds));
+        let has_hooks = self.bell.is_none() && cores[0].patience.hooks.0.is_some();
+        for limit in [FIRST_SLEEP, if has_hooks { HOOK_PERIOD } else { LONGEST_SLEEP }] {
+            let advance =
+                |it: &mut &mut Core| if it.is_idle() { Pass::Moved } else { it.advance() };
+            let pass = cores.iter_mut().map(advance).fold(Pass::Stalled, Pass::max);
+            if pass >= Pass::Moved {
+                (self.is_yielding, self.stalled_since) = (false, None);
+                break;
             }
-            // A signal only makes the sleep shorter.
-            let _ =
-                poll(&mut fds, Some(&Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() }));
-            // A ring may come after its news has been taken, and would then end every sleep.
-            let rung = bells.zip(&fds).filter(|(_, polled)| !polled.revents().is_empty());
-            rung.for_each(|(bell, _)| bell.silence());
-        } else {
-            (self.is_yielding, self.stalled_since) = (false, None);
+            // A device cannot end a sleep, so naps are a small share of the wait so far.
+            let nap = self.stalled_since.map_or(Duration::ZERO, |since| since.elapsed() / 64);
+            let limit = if pass == Pass::Polling { nap.clamp(POLLING_SLEEP, limit) } else { limit };
+            if !self.doze(cores, &armed, limit) {
+                break;
+            }
         }
         for (core, armed) in cores.iter_mut().zip(&armed) {
             core.on_links(armed, |link| link.disarm());
         }
+    }
+
+    /// Returns whether nothing happened within `limit`.
+    fn doze(&self, cores: &[&mut Core], armed: &[Vec<(Channel, usize)>], limit: Duration) -> bool {
+        let bells = cores.iter().map(|core| &core.control.shared.alarm).chain(self.bell);
+        let mut fds: Vec<_> = bells.clone().map(Bell::interest).collect();
+        for (core, armed) in cores.iter().zip(armed) {
+            let links = armed.iter().filter_map(|&(channel, peer)| core.peers.link(channel, peer));
+            links.for_each(|link| link.interest(&mut fds));
+        }
+        // A signal only makes the sleep shorter.
+        let limit = Timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
+        let woken = poll(&mut fds, Some(&limit));
+        // A ring may come after its news has been taken, and would then end every sleep.
+        let rung = bells.zip(&fds).filter(|(_, polled)| !polled.revents().is_empty());
+        rung.for_each(|(bell, _)| bell.silence());
+        woken == Ok(0)
     }
 }
 
@@ -241,13 +259,13 @@ impl Core {
         let rank = self.control.shared.job.rank;
         for ((topic, waiting), peer) in peers.clone() {
             let verdict = match self.peers.status(peer) {
-                Some(status) => judge(&self.control.shared, waiting, peer, status),
+                Some(status) => judge(&self.control.shared.recorder, waiting, peer, status),
                 None if peer == rank && pass == Pass::Stalled => self.judge_self(waiting),
                 None => Ok(()),
             };
             verdict.map_err(|fault| (*topic, fault))?;
         }
-        let others = peers.filter(|&(_, peer)| peer != rank);
+        let others = peers.clone().filter(|&(_, peer)| peer != rank);
         if should_inquire && let count @ 1.. = others.clone().count() {
             let turn = others.cycle().skip(self.patience.inquiries % count);
             for ((_, waiting), peer) in turn.take(count.min(PEERS_PER_INQUIRY)) {
@@ -255,10 +273,19 @@ impl Core {
                 self.patience.inquiries += 1;
             }
         }
-        match (self.patience.timeout, waits.first()) {
-            (Some(timeout), Some((topic, _))) if waited >= timeout => Err((*topic, Fault::Late)),
-            _ => Ok(()),
-        }
+        let is_late = self.patience.timeout.is_some_and(|timeout| waited >= timeout);
+        let Some((topic, first)) = waits.first().filter(|_| should_inquire || is_late) else {
+            return Ok(());
+        };
+        let number = |waiting: &Waiting| Some(waiting.number()).filter(|&number| number > 0);
+        let stall = Stall {
+            call: first.describe(),
+            needs: peers.map(|((_, waiting), peer)| (peer, number(waiting))).collect(),
+            is_for_device: pass == Pass::Polling,
+        };
+        *lock(&self.patience.notice_board.insert(self.control.shared.clone()).stall) =
+            Some(stall.clone());
+        if is_late { Err((*topic, Fault::Late(stall))) } else { Ok(()) }
     }
 
     /// While a blocking call or a close has the communicator, nobody can post the other end.

@@ -1,11 +1,12 @@
-//! Starting a communicator from some ranks of another. One gather is enough, since the ranks know
-//! each other already.
+//! Starting a communicator from some ranks of another. They know each other already, so a split
+//! needs only one gather, and a shrink none.
 
 use bytemuck::{Pod, Zeroable};
 use ibcomm_transport::LinkKind;
 
+use super::roster::Endpoints;
 use super::{Job, Listeners, Member, Roster};
-use crate::Result;
+use crate::{Result, Token};
 
 /// What a rank tells the others in a split.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -31,6 +32,32 @@ impl Card {
     }
 }
 
+impl Job {
+    /// They go on listening where they do.
+    pub(crate) fn of_survivors(&self, survivors: &[usize]) -> Result<Self> {
+        let endpoints = survivors.iter().map(|&old| self.roster.endpoints(old).clone());
+        self.of_members(survivors, endpoints.collect(), self.token.clone())
+    }
+
+    fn of_members(
+        &self,
+        members: &[usize],
+        endpoints: Vec<Endpoints>,
+        token: Token,
+    ) -> Result<Self> {
+        let identities = members.iter().map(|&old| self.roster.identities[old].clone());
+        Ok(Self {
+            rank: members.iter().take_while(|&&old| old != self.rank).count(),
+            roster: Roster::new(identities.collect(), endpoints)?,
+            settings: self.settings.clone(),
+            token,
+            pool: self.pool.clone(),
+            adapter: self.adapter.clone(),
+            is_crowded: self.is_crowded,
+        })
+    }
+}
+
 impl Member {
     /// `cards` are those of all the parent's ranks.
     pub(crate) fn of_split(parent: &Job, cards: &[Card], mut listeners: Listeners) -> Result<Self> {
@@ -38,22 +65,14 @@ impl Member {
         let mut members: Vec<_> =
             (0..cards.len()).filter(|&old| cards[old].color == color).collect();
         members.sort_by_key(|&old| cards[old].key);
-        let identities = members.iter().map(|&old| parent.roster.identities[old].clone());
         let endpoints = members.iter().map(|&old| {
             let mut endpoints = parent.roster.endpoints(old).clone();
             endpoints.unix = u128::from_le_bytes(cards[old].unix_name);
             endpoints.tcp.iter_mut().for_each(|tcp| tcp.set_port(cards[old].tcp_port as u16));
             endpoints
         });
-        let job = Job {
-            rank: members.iter().take_while(|&&old| old != parent.rank).count(),
-            roster: Roster::new(identities.collect(), endpoints.collect())?,
-            settings: parent.settings.clone(),
-            token: parent.token.derive(&cards[members[0]].unix_name),
-            pool: parent.pool.clone(),
-            adapter: parent.adapter.clone(),
-            is_crowded: parent.is_crowded,
-        };
+        let token = parent.token.derive(&cards[members[0]].unix_name);
+        let job = parent.of_members(&members, endpoints.collect(), token)?;
         if (0..job.size()).all(|peer| job.link_to(peer).is_none_or(|link| link == LinkKind::Shm)) {
             listeners.tcp = None;
         }
