@@ -20,7 +20,7 @@ struct Fetcher {
     bounce: Pinned,
 }
 
-/// A peer's exported memory. The link owns it, and closes it when it is revoked.
+/// A peer's exported memory. The link owns it, and closes it when the stage retires.
 struct Import {
     memory: Box<dyn Allocation>,
     fetcher: Arc<Mutex<Fetcher>>,

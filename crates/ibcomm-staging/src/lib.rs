@@ -23,6 +23,8 @@ mod call;
 mod caller;
 mod device;
 mod error;
+#[cfg(any(test, feature = "_fuzz"))]
+mod fuzz;
 mod inbound;
 mod ipc;
 mod memory;
@@ -37,6 +39,11 @@ pub use memory::Memory;
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
+    /// Entry points for fuzzers.
+    #[cfg(any(test, feature = "_fuzz"))]
+    pub mod fuzz {
+        pub use crate::fuzz::*;
+    }
     pub use crate::call::{DeviceCall, DeviceJob, StageFault};
     pub use crate::caller::{RawMemory, RawStream};
     pub use crate::device::*;

@@ -34,6 +34,8 @@
 
 mod error;
 mod exchange;
+#[cfg(any(test, feature = "_fuzz"))]
+mod fuzz;
 mod link;
 mod loop_link;
 mod shm;
@@ -45,8 +47,8 @@ pub mod verbs;
 
 pub use error::LinkError;
 pub use link::{
-    DONE, GRAIN, Incoming, Link, LinkCounters, LinkKind, Moved, Outgoing, Stamp, Target, Ticket,
-    Usage,
+    DONE, FIRST_SLEEP, GRAIN, Incoming, Link, LinkCounters, LinkKind, Moved, Outgoing, Stamp,
+    Target, Ticket, Usage,
 };
 pub use shm::{ShmLink, ShmSetup, Side};
 pub use tcp::TcpLink;
@@ -54,6 +56,11 @@ pub use tcp::TcpLink;
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
+    /// Entry points for fuzzers.
+    #[cfg(any(test, feature = "_fuzz"))]
+    pub mod fuzz {
+        pub use crate::fuzz::*;
+    }
     pub use crate::exchange::{Exchange, PeerFault};
     pub use crate::loop_link::LoopLink;
     pub use crate::shm::{Answer, DeviceLoans, DeviceReader, Offer, can_read_own_memory};

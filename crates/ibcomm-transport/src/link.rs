@@ -1,6 +1,7 @@
 //! What every link promises.
 
 use std::fmt;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use ibcomm_pool::internal::Location;
@@ -11,6 +12,10 @@ use crate::shm::DeviceLoans;
 
 /// A link cuts a message only at multiples of this many bytes, so never inside an element.
 pub const GRAIN: usize = 8;
+
+/// How long a link that has just been [armed](Link::arm) may fail to wake its sleeper. What is sent
+/// at that very moment can be seen after this time, which spares every send a memory fence.
+pub const FIRST_SLEEP: Duration = Duration::from_micros(100);
 
 /// The ways to reach a peer, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -128,8 +133,9 @@ pub(crate) mod sealed {
 /// sent can still be taken, and then "not yet" becomes [`LinkError::Disconnected`], at the latest
 /// after one sleep.
 ///
-/// To sleep: call [`arm`](Self::arm), try once more whatever was "not yet", poll
-/// [`interest`](Self::interest) with a timeout, and call [`disarm`](Self::disarm).
+/// To sleep: call [`arm`](Self::arm), try once more whatever was "not yet", and poll
+/// [`interest`](Self::interest) for [`FIRST_SLEEP`]. If that runs out, try again, and poll for as
+/// long as you like. Then call [`disarm`](Self::disarm).
 ///
 /// Dropping a link [revokes](Self::revoke) whatever is unfinished.
 pub trait Link: Send + sealed::Sealed {
@@ -191,6 +197,10 @@ pub trait Link: Send + sealed::Sealed {
 
     /// Ends a sleep, and notices if the peer has gone.
     fn disarm(&mut self) -> Result<(), LinkError>;
+
+    /// Starts to [`revoke`](Self::revoke), which must follow, so that several links can end side by
+    /// side. It does not wait. Unless the link `may_linger`, what is still on its way may be lost.
+    fn begin_revoke(&mut self, _may_linger: bool) {}
 
     /// Ends the link. On return nothing writes to any target, and nothing that is read from any
     /// message's bytes from now on is confirmed to the peer.

@@ -3,6 +3,9 @@
 //! A message is a header and its payload. The payload goes from the sender's memory to the socket
 //! in as many sends as the socket needs, so the link never holds on to that memory.
 
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) mod fuzz;
+
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::{ptr, slice};
@@ -59,7 +62,11 @@ impl TcpLink {
     pub fn new(socket: OwnedFd) -> Result<Self, LinkError> {
         net::sockopt::set_tcp_nodelay(&socket, true)
             .map_err(LinkError::system("turn off Nagle's algorithm"))?;
-        Ok(Self {
+        Ok(Self::over(socket))
+    }
+
+    fn over(socket: OwnedFd) -> Self {
+        Self {
             socket,
             owed: 0,
             unsent: Vec::with_capacity(HEADER_BYTES + SMALL_BYTES),
@@ -70,7 +77,7 @@ impl TcpLink {
             awaited: PollFlags::empty(),
             hung_up: false,
             counters: LinkCounters::default(),
-        })
+        }
     }
 
     /// How many bytes a call on the socket moved: none if it would have had to wait for `event`.
@@ -205,6 +212,9 @@ impl Link for TcpLink {
         if self.current.is_none() && self.fill(HEADER_BYTES, READ_AHEAD_BYTES)? {
             let header: Header =
                 bytemuck::pod_read_unaligned(&self.inbox[self.start..][..HEADER_BYTES]);
+            if header.len > isize::MAX as u64 {
+                return Err(LinkError::Protocol("a message of an impossible length"));
+            }
             self.start += HEADER_BYTES;
             self.current = Some(Incoming { stamp: header.stamp, len: header.len as usize });
         }

@@ -5,10 +5,11 @@
 
 use std::error::Error;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
-use super::ShmLink;
 use super::layout::Carrier;
+use super::ring::Ring;
+use super::system::fence;
 use crate::{LinkError, Stamp, Ticket};
 
 /// Device memory that a peer may open.
@@ -16,7 +17,7 @@ use crate::{LinkError, Stamp, Ticket};
 pub struct Offer {
     /// The driver's handle.
     pub handle: [u8; 96],
-    /// The length in bytes, which is not zero.
+    /// The length in bytes, from one to `isize::MAX`.
     pub len: usize,
 }
 
@@ -53,11 +54,14 @@ pub trait DeviceReader: Send + Sync {
 pub(super) struct DeviceState {
     /// The reader of the peer's offer, and the offer's length.
     pub(super) accepted: Option<(Arc<dyn DeviceReader>, usize)>,
+    has_answered: bool,
+    /// Bytes that this end has ever lent, and ever given back.
     lent: u64,
+    returned: u64,
 }
 
 /// The device side of a shared-memory link.
-pub struct DeviceLoans<'a>(pub(super) &'a mut ShmLink);
+pub struct DeviceLoans<'a>(pub(super) &'a mut Ring);
 
 impl DeviceLoans<'_> {
     /// Offers memory to the peer. Call it at most once.
@@ -84,15 +88,15 @@ impl DeviceLoans<'_> {
     /// The peer's offer, once. The caller must then [`accept`](Self::accept) or
     /// [`close`](Self::close) it.
     pub fn claim_offer(&mut self) -> Option<Offer> {
-        let (mine, theirs) = (&self.0.shared.mine().device, &self.0.shared.theirs().device);
-        let len = theirs.offered_len.load(Acquire) as usize;
-        if len == 0 || mine.answer.load(Relaxed) != Answer::None as u32 {
+        let len = self.0.shared.theirs().device.offered_len.load(Relaxed) as usize;
+        if len == 0 || self.0.device.has_answered {
             return None;
         }
         // Either the peer sees this answer and keeps its memory, or this end sees it revoke.
+        // The fence also acquires the handle.
         self.reply(Answer::Opening);
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        if self.0.confirm_loans().is_err() {
+        fence(SeqCst);
+        if self.0.confirm_loans().is_err() || len > isize::MAX as usize {
             self.reply(Answer::Closed);
             return None;
         }
@@ -113,6 +117,7 @@ impl DeviceLoans<'_> {
     }
 
     fn reply(&mut self, answer: Answer) {
+        self.0.device.has_answered = true;
         self.0.shared.mine().device.answer.store(answer as u32, Release);
     }
 
@@ -123,13 +128,10 @@ impl DeviceLoans<'_> {
         offset: usize,
         len: usize,
     ) -> Result<Option<Ticket>, LinkError> {
-        let link = &mut *self.0;
-        let Some(cell) = link.outbox.cell(&link.shared) else { return link.doorbell.not_yet(None) };
-        cell.words[0].store(offset as u64, Relaxed);
-        link.outbox.publish(cell, stamp, Carrier::Device, len);
-        link.sent(len);
-        link.device.lent += len as u64;
-        Ok(Some(link.device.lent))
+        Ok(self.0.lend(stamp, Carrier::Device, offset as u64, len)?.map(|_| {
+            self.0.device.lent += len as u64;
+            self.0.device.lent
+        }))
     }
 
     /// Whether the loan with this ticket has been given back.
@@ -154,7 +156,8 @@ impl DeviceLoans<'_> {
     /// Gives back the oldest `len` borrowed bytes, and confirms that they were the peer's.
     pub fn give_back(&mut self, len: usize) -> Result<(), LinkError> {
         self.0.confirm_loans()?;
-        self.0.shared.mine().device.returned.fetch_add(len as u64, Release);
+        self.0.device.returned += len as u64;
+        self.0.shared.mine().device.returned.store(self.0.device.returned, Release);
         self.0.doorbell.ring(&self.0.shared);
         Ok(())
     }

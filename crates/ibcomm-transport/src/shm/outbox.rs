@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::layout::{CELLS, Carrier, Cell, Shared};
+use super::layout::{Carrier, Cell};
+use super::system::{CELLS, Shared};
 use crate::{Stamp, Ticket};
 
 const CACHE_LINE: usize = 64;

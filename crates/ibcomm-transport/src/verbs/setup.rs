@@ -71,7 +71,7 @@ impl PendingLink {
         let Remote { address: slots_address, key: slots_key } = self.queues.memory.slots.remote();
         let window = self.window as u16;
         let greeting = Greeting { version: VERSION, window, slots_key, slots_address };
-        [bytemuck::bytes_of(&greeting), &self.endpoint.to_bytes()].concat()
+        encode(greeting, &self.endpoint)
     }
 
     /// Connects to the end that gave `peer_address`. Neither may send until both have connected.
@@ -88,6 +88,10 @@ impl PendingLink {
     }
 }
 
+fn encode(greeting: Greeting, endpoint: &Endpoint) -> Vec<u8> {
+    [bytemuck::bytes_of(&greeting), &endpoint.to_bytes()].concat()
+}
+
 fn parse(address: &[u8]) -> Option<(Greeting, Endpoint)> {
     let (greeting, endpoint) = address.split_at_checked(size_of::<Greeting>())?;
     let greeting: Greeting = bytemuck::pod_read_unaligned(greeting);
@@ -98,5 +102,37 @@ fn parse(address: &[u8]) -> Option<(Greeting, Endpoint)> {
 impl fmt::Debug for PendingLink {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("PendingLink").field(&self.endpoint).finish()
+    }
+}
+
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) mod fuzz {
+    use super::*;
+
+    /// A peer's address. One that is accepted leaves a usable window, and survives a round trip.
+    pub fn verbs_address(bytes: &[u8]) {
+        let Some((greeting, endpoint)) = parse(bytes) else { return };
+        assert!(usize::from(greeting.window) >= MIN_WINDOW);
+        let again = encode(greeting, &endpoint);
+        assert!(again.len() == bytes.len() && again.starts_with(&bytes[..size_of::<Greeting>()]));
+        assert_eq!(parse(&again).map(|(_, endpoint)| endpoint), Some(endpoint));
+    }
+
+    /// Valid inputs for [`verbs_address`].
+    pub fn verbs_address_seeds() -> Vec<Vec<u8>> {
+        let seed = |(window, mtu, is_global): (usize, u8, u8)| {
+            let window = window as u16;
+            let greeting = Greeting { version: VERSION, window, slots_key: 7, slots_address: 4096 };
+            let mut endpoint = [0; Endpoint::BYTES];
+            endpoint[..5].copy_from_slice(&[1, mtu, 16, is_global, 42]);
+            encode(greeting, &Endpoint::from_bytes(&endpoint).expect("a valid endpoint"))
+        };
+        [(MIN_WINDOW, 1, 0), (MAX_WINDOW, 5, 1)].map(seed).into()
+    }
+
+    #[test]
+    fn only_usable_addresses_are_accepted() {
+        assert!(verbs_address_seeds().iter().all(|seed| parse(seed).is_some()));
+        crate::fuzz::check(verbs_address, &verbs_address_seeds(), 3000);
     }
 }

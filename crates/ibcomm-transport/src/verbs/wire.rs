@@ -41,6 +41,16 @@ pub(super) struct Loan {
     pub unused: u32,
 }
 
+/// A frame that has arrived, and has been checked.
+pub(super) struct Frame {
+    pub stamp: Stamp,
+    /// The bytes of the message. Unless they are lent, they follow the header.
+    pub len: usize,
+    pub loan: Option<Loan>,
+    /// The room that it takes in the ring.
+    pub size: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     /// No frame: only credits.
@@ -82,15 +92,88 @@ impl Notice {
         Ok(Self { kind, offset, credits: (value >> 16 & 0xff) as usize })
     }
 
+    /// The frame that this announces. It is read once, so the peer can't change what was checked.
+    ///
+    /// # Safety
+    ///
+    /// The notice must have been decoded, and `slots` must be aligned and readable for [`RING`]
+    /// bytes.
+    #[inline]
+    pub unsafe fn frame(self, slots: *const u8) -> Result<Frame, LinkError> {
+        let place = slots.wrapping_add(self.offset);
+        // SAFETY: a notice's offset is aligned, and leaves room for a header and a loan.
+        let header = unsafe { place.cast::<Header>().read_volatile() };
+        let len = self.bounded(header.len)?;
+        // SAFETY: as for the header.
+        let read_loan = || unsafe { place.add(HEADER).cast::<Loan>().read_volatile() };
+        let loan = (self.kind == Kind::Loan).then(read_loan);
+        let size = frame_size(if loan.is_some() { size_of::<Loan>() } else { len });
+        Ok(Frame { stamp: header.stamp, len, loan, size })
+    }
+
     /// The length in this frame's header, if the frame can have it.
     #[inline]
-    pub fn bounded(self, len: u64) -> Result<usize, LinkError> {
+    fn bounded(self, len: u64) -> Result<usize, LinkError> {
         let allowed = match self.kind {
             Kind::Loan => 1..=MAX_LOAN,
             _ => 0..=MAX_PAYLOAD.min(RING - self.offset - HEADER),
         };
         let len = usize::try_from(len).ok().filter(|len| allowed.contains(len));
         len.ok_or(LinkError::Protocol("a message of an impossible length"))
+    }
+}
+
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) mod fuzz {
+    use bytemuck::{bytes_of, cast_slice_mut};
+
+    use super::*;
+
+    /// An immediate value, and then what the peer wrote where that points. A frame that is
+    /// accepted lies within the slots, and is what was written.
+    pub fn verbs_frame(bytes: &[u8]) {
+        let Some((&value, written)) = bytes.split_first_chunk() else { return };
+        let value = u64::from_ne_bytes(value) as u32;
+        let Ok(notice) = Notice::decode(value) else { return };
+        assert_eq!(notice.encode(), value);
+        let mut slots = vec![0u64; RING / 8];
+        let place = &mut cast_slice_mut(&mut slots)[notice.offset..][..HEADER + size_of::<Loan>()];
+        place.iter_mut().zip(written).for_each(|(to, byte): (&mut u8, _)| *to = *byte);
+        let written = place.to_vec();
+        // SAFETY: the notice was decoded, and `slots` is a whole ring.
+        let Ok(frame) = (unsafe { notice.frame(slots.as_ptr().cast()) }) else { return };
+        assert!(notice.offset + frame.size <= RING);
+        let header = Header { stamp: frame.stamp, len: frame.len as u64 };
+        assert_eq!(bytes_of(&header), &written[..HEADER]);
+        assert_eq!(frame.loan.is_some(), notice.kind == Kind::Loan);
+        if let Some(loan) = frame.loan {
+            assert!((1..=MAX_LOAN).contains(&frame.len) && bytes_of(&loan) == &written[HEADER..]);
+        } else {
+            assert!(frame.len <= MAX_PAYLOAD && HEADER + frame.len <= frame.size);
+        }
+    }
+
+    /// Valid inputs for [`verbs_frame`].
+    pub fn verbs_frame_seeds() -> Vec<Vec<u8>> {
+        let frames = [
+            (Kind::Credits, 0, 0),
+            (Kind::Payload, 0, MAX_PAYLOAD),
+            (Kind::Payload, RING - frame_size(MAX_PAYLOAD), MAX_PAYLOAD),
+            (Kind::Payload, RING - ALIGN, ALIGN - HEADER),
+            (Kind::Loan, RING - ALIGN, MAX_LOAN),
+        ];
+        let seed = |(kind, offset, len): (Kind, usize, usize)| {
+            let value = u64::from(Notice { kind, offset, credits: 3 }.encode());
+            let header = Header { stamp: Stamp([1, 2, 3]), len: len as u64 };
+            let loan = Loan { address: 1 << 40, key: 7, unused: 0 };
+            [bytes_of(&value), bytes_of(&header), bytes_of(&loan)].concat()
+        };
+        frames.map(seed).into()
+    }
+
+    #[test]
+    fn no_frame_reaches_outside_the_slots() {
+        crate::fuzz::check(verbs_frame, &verbs_frame_seeds(), 3000);
     }
 }
 

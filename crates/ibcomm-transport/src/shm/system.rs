@@ -1,0 +1,137 @@
+//! All that the [ring](super::ring) needs from the CPU and the kernel. The model checker compiles
+//! the ring against its own version of this module.
+
+use std::os::fd::{AsFd, OwnedFd};
+pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{Ordering, compiler_fence};
+use std::{io, ptr};
+
+use ibcomm_pool::internal::{Mapping, create_file, sealed_len};
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+
+use super::layout::Half;
+
+/// How many messages may be under way in one direction.
+pub(super) const CELLS: u64 = 64;
+
+const HALF_BYTES: usize = size_of::<Half>().next_multiple_of(4096);
+const RING_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=1 << 20;
+/// What a rank's rings may add up to, if it talks to every rank on its host.
+const RING_BUDGET: usize = 8 << 20;
+/// The largest slot: the receiver works on one while the sender fills the next.
+const SLOT_BYTES: usize = 32 << 10;
+
+/// Which end of a link this is. The two ends must differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the names are arbitrary")]
+pub enum Side {
+    First,
+    Second,
+}
+
+/// One end's view of the shared memory.
+pub(super) struct Shared {
+    mapping: Mapping,
+    mine: usize,
+    theirs: usize,
+    pub(super) ring_bytes: usize,
+    /// The most that a slot holds, which is at most half the ring.
+    pub(super) slot_bytes: usize,
+}
+
+impl Shared {
+    pub(super) fn create(local_ranks: usize) -> io::Result<OwnedFd> {
+        let share = RING_BUDGET / local_ranks.clamp(1, RING_BUDGET).next_power_of_two();
+        let ring_bytes = share.clamp(*RING_BYTES.start(), *RING_BYTES.end());
+        let file = create_file("ibcomm-link")?;
+        rustix::fs::ftruncate(&file, 2 * (HALF_BYTES + ring_bytes) as u64)?;
+        Ok(file)
+    }
+
+    pub(super) fn map(file: &OwnedFd, side: Side) -> io::Result<Self> {
+        let part = sealed_len(file.as_fd())? as usize / 2;
+        let ring_bytes = part.saturating_sub(HALF_BYTES);
+        if !RING_BYTES.contains(&ring_bytes) || !ring_bytes.is_power_of_two() {
+            return Err(io::Error::other("the shared memory has the wrong size"));
+        }
+        let mapping = Mapping::writable(file.as_fd(), 0, 2 * part)?;
+        let (mine, theirs) = if side == Side::First { (0, part) } else { (part, 0) };
+        Ok(Self { mapping, mine, theirs, ring_bytes, slot_bytes: SLOT_BYTES.min(ring_bytes / 4) })
+    }
+
+    #[inline]
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.mapping.start().as_ptr().wrapping_add(offset)
+    }
+
+    #[inline]
+    fn half(&self, offset: usize) -> &Half {
+        // SAFETY: `map` checked that a page-aligned half lies at both offsets. A half is all
+        // atomics, so any contents are valid and the peer's stores are no data race.
+        unsafe { &*self.at(offset).cast() }
+    }
+
+    #[inline]
+    pub(super) fn mine(&self) -> &Half {
+        self.half(self.mine)
+    }
+
+    #[inline]
+    pub(super) fn theirs(&self) -> &Half {
+        self.half(self.theirs)
+    }
+
+    /// # Safety
+    ///
+    /// `from` must be readable for `len` bytes, and the slot must lie in the ring.
+    #[inline]
+    pub(super) unsafe fn fill_slot(&self, offset: usize, from: *const u8, len: usize) {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { ptr::copy_nonoverlapping(from, self.at(self.mine + HALF_BYTES + offset), len) };
+    }
+
+    #[inline]
+    pub(super) fn their_slot(&self, offset: usize) -> *const u8 {
+        self.at(self.theirs + HALF_BYTES + offset)
+    }
+
+    /// The free half of a fence, whose other half is the peer's [first sleep](crate::FIRST_SLEEP):
+    /// either this end's later loads see what the peer stored before that sleep, or the peer's
+    /// loads after it see this end's earlier stores.
+    ///
+    /// A CPU lets a load overtake a store only while that store is in flight, for microseconds at
+    /// most. A compiler could part them for as long as the thread is preempted.
+    #[inline]
+    pub(super) fn light_fence(&self) {
+        compiler_fence(Ordering::SeqCst);
+    }
+}
+
+/// A stream to the peer, on which each byte is a ring of its doorbell.
+pub(super) struct Socket(pub(super) OwnedFd);
+
+impl Socket {
+    #[cold]
+    pub(super) fn ring(&self) {
+        let _ = net::send(&self.0, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// Takes the rings that have come, and says whether the peer has hung up.
+    pub(super) fn listen(&self) -> bool {
+        // A peer rings once for each sleep. One that floods the socket must not hold this end here.
+        for _ in 0..4 {
+            match net::recv(&self.0, &mut [0; 64], RecvFlags::DONTWAIT) {
+                Ok((1.., _)) | Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => break,
+                _ => return true,
+            }
+        }
+        false
+    }
+
+    /// Tells the peer that this end has gone. The peer's own exit can still be heard.
+    pub(super) fn hang_up(&self) {
+        let _ = net::shutdown(&self.0, Shutdown::Write);
+    }
+}
