@@ -13,6 +13,7 @@ mod output;
 mod pattern;
 mod plan;
 mod rank;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -35,6 +36,9 @@ enum Command {
     Check(check::Args),
     /// Predict what each algorithm takes for a collective on a cluster
     Plan(plan::Args),
+    /// Work with the timelines that IBCOMM_TRACE_FILE gives
+    #[command(subcommand)]
+    Trace(trace::Args),
     /// Show what this build and this host can do
     Info,
 }
@@ -58,6 +62,7 @@ fn execute(command: Command) -> Result<u8> {
         Command::Bench(args) => bench::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Plan(args) => plan::run(&args),
+        Command::Trace(args) => trace::run(&args),
         Command::Info => info::run(),
     }
 }

@@ -1,6 +1,7 @@
 //! Options for a communicator.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ibcomm_bootstrap::internal::variable;
@@ -8,6 +9,7 @@ use ibcomm_bootstrap::{Bootstrap, Launch, Rendezvous, WaitHook};
 
 use crate::engine::{Engine, Family};
 use crate::settings::{Overrides, Settings};
+use crate::trace::Sink;
 use crate::{Algorithm, Communicator, LinkKind, Result, startup};
 
 /// Options for a [`Communicator`]. Each setting that is not given here is read from the variable
@@ -135,6 +137,13 @@ impl Builder {
         self
     }
 
+    /// `IBCOMM_TRACE_FILE`: makes this rank write a timeline to `PREFIX.RANK.json`, for Perfetto
+    /// and `ibcomm trace merge`. An empty prefix turns tracing off.
+    pub fn trace_file(mut self, prefix: impl Into<PathBuf>) -> Self {
+        self.given.trace_file = Some(prefix.into());
+        self
+    }
+
     /// Meets the other ranks. If one of them cannot start, all of them fail with its reason.
     pub fn build(mut self) -> Result<Communicator> {
         let mut bootstrap = match self.bootstrap {
@@ -142,9 +151,18 @@ impl Builder {
             None => Box::new(Rendezvous::new(Launch::from_env()?)),
         };
         self.hooks.extend(bootstrap.wait_hook());
-        let settings = Settings::resolve(self.given, &variable);
-        let member = startup::join(&mut *bootstrap, settings, &mut self.hooks)?;
-        Engine::new(member, Family::new(self.hooks)?).map(|engine| Communicator { engine })
+        let settings = Settings::resolve(self.given, &variable).and_then(|settings| {
+            let open = |prefix| Sink::open(prefix, bootstrap.rank(), bootstrap.size());
+            Ok(Settings {
+                trace: settings.trace_file.as_deref().map(open).transpose()?,
+                ..settings
+            })
+        });
+        let trace = settings.as_ref().ok().and_then(|settings| settings.trace.clone());
+        startup::join(&mut *bootstrap, settings, &mut self.hooks)
+            .and_then(|member| Engine::new(member, Family::new(self.hooks)?))
+            .map(|engine| Communicator { engine })
+            .inspect_err(|error| trace.iter().for_each(|trace| trace.fail_to_start(error)))
     }
 }
 

@@ -1,7 +1,9 @@
 //! Settings, and how they are read from the environment.
 
 use std::fmt::Display;
+use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ibcomm_bootstrap::BootstrapError;
@@ -11,6 +13,7 @@ use ibcomm_staging::internal::StageOptions;
 use ibcomm_transport::LinkKind;
 
 use crate::engine::PlanOptions;
+use crate::trace::Sink;
 use crate::{Error, Result};
 
 /// Every kind of link, best first.
@@ -43,6 +46,7 @@ pub(crate) struct Overrides {
     pub(crate) device_ipc: Option<bool>,
     pub(crate) timeout: Option<Option<Duration>>,
     pub(crate) liveness: Option<Option<Duration>>,
+    pub(crate) trace_file: Option<PathBuf>,
 }
 
 /// For fabrics that need them.
@@ -68,6 +72,9 @@ pub(crate) struct Settings {
     pub(crate) stage: StageOptions,
     pub(crate) timeout: Option<Duration>,
     pub(crate) liveness: Option<Duration>,
+    pub(crate) trace_file: Option<PathBuf>,
+    /// That file, once the builder has opened it.
+    pub(crate) trace: Option<Arc<Sink>>,
 }
 
 type Parsed<T> = Result<T, String>;
@@ -134,6 +141,11 @@ impl Settings {
         let forced = Setting::read(lookup, "IBCOMM_ALGORITHM", given.algorithm, parse_algorithm)?;
         let chunk_size = size("IBCOMM_CHUNKSIZE", given.chunk_size)?
             .require(|&bytes| bytes > 0, "must not be zero")?;
+        let trace_file = Setting::read(lookup, "IBCOMM_TRACE_FILE", given.trace_file, parse_plain)?
+            .require(
+                |prefix| !prefix.as_os_str().as_encoded_bytes().ends_with(b"/"),
+                "must end with the start of a file name, as in traces/job",
+            )?;
         Ok(Self {
             transport: transport.flatten(),
             interface: filter("IBCOMM_INTERFACE", given.interface)?,
@@ -166,6 +178,8 @@ impl Settings {
             },
             timeout: limit("IBCOMM_TIMEOUT", given.timeout, DEFAULT_TIMEOUT)?,
             liveness: limit("IBCOMM_LIVENESS", given.liveness, DEFAULT_LIVENESS)?,
+            trace_file: trace_file.filter(|prefix| !prefix.as_os_str().is_empty()),
+            trace: None,
         })
     }
 
@@ -198,7 +212,7 @@ pub fn parse_size(text: &str) -> Parsed<usize> {
 }
 
 /// Reads a limit such as `30`, `30s`, `10m` or `none`. A bare number is in seconds.
-fn parse_duration(text: &str) -> Parsed<Option<Duration>> {
+pub fn parse_duration(text: &str) -> Parsed<Option<Duration>> {
     let mut text = text.trim().to_lowercase();
     if text == "none" {
         return Ok(None);
@@ -214,7 +228,8 @@ fn parse_plain<T: FromStr<Err: Display>>(text: &str) -> Parsed<T> {
     text.parse().map_err(|why: T::Err| why.to_string())
 }
 
-fn parse_switch(text: &str) -> Parsed<bool> {
+/// Reads `1`, `on`, `true`, `yes` or their opposites.
+pub fn parse_switch(text: &str) -> Parsed<bool> {
     match text.to_lowercase().as_str() {
         "1" | "true" | "yes" | "on" => Ok(true),
         "0" | "false" | "no" | "off" => Ok(false),
@@ -296,6 +311,7 @@ mod tests {
             ("IBCOMM_NUM_CUDA_STREAM", "0"),
             ("IBCOMM_WORK_GPU_MEMORY_SIZE", "4k"),
             ("IBCOMM_GPU_IPC", "maybe"),
+            ("IBCOMM_TRACE_FILE", "traces/"),
         ] {
             let error = with(name, value, Overrides::default()).unwrap_err();
             assert!(error.to_string().starts_with(name) && error.code() == 1, "{error}");

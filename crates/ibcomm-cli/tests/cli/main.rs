@@ -6,6 +6,7 @@ mod features;
 mod plan;
 mod program;
 mod run;
+mod trace;
 
 use std::process::{Command, Output};
 

@@ -25,6 +25,7 @@ use crate::call::{Call, Operation};
 use crate::control::{Channel, Control};
 use crate::geometry::check_rank;
 use crate::order::{Address, Counts, Operands, Task};
+use crate::trace::{Awaited, Subject, Timeline};
 use crate::{Error, Result, Stats};
 
 /// A collective that waits for its turn.
@@ -66,10 +67,12 @@ impl Core {
     pub(super) fn new(control: Control, hooks: Hooks) -> Self {
         let job = &control.shared.job;
         let (layout, model) = job.roster.layout();
+        let mut workshop = Workshop::new(job.pool.clone(), job.settings.stage);
+        workshop.timeline = Timeline::of(job, control.shared.generation);
         Self {
             peers: Peers::new(job.size()),
             patience: Patience::new(job, hooks),
-            workshop: Workshop::new(job.pool.clone(), job.settings.stage),
+            workshop,
             notices: Notices::new(),
             planner: Planner::new(job.rank, layout, model, job.settings.plans),
             queue: VecDeque::new(),
@@ -122,7 +125,7 @@ impl Core {
         operands: Result<Operands>,
         notice: Notice,
     ) -> Result<()> {
-        self.control.shared.check()?;
+        self.control.shared.check().inspect_err(|_| self.trace_end())?;
         self.patience.note_progress();
         // SAFETY: the caller's promise.
         let taken = operands.map_err(Refusal::from).and_then(|operands| unsafe {
@@ -141,6 +144,7 @@ impl Core {
         match refusal {
             Refusal::Fatal(error) => self.give_up(error),
             Refusal::Argument(error) => {
+                self.workshop.timeline.iter().for_each(|timeline| timeline.refuse(&error));
                 if let Task::Collective(..) = task {
                     self.queue.push_back(Queued::Refused);
                     self.take_next();
@@ -167,7 +171,10 @@ impl Core {
         self.last_algorithm = Some(route.algorithm);
         match self.current {
             None => self.begin(route, memory, notice),
-            Some(_) => self.queue.push_back(Queued::Call(route, memory, notice)),
+            Some(_) => {
+                self.workshop.timeline.iter().for_each(|timeline| timeline.queue(route.call));
+                self.queue.push_back(Queued::Call(route, memory, notice));
+            }
         }
         Ok(())
     }
@@ -197,11 +204,13 @@ impl Core {
             let content = operands.element.content;
             self.control.shared.recorder.record_message(is_send, address, content, bytes);
             let envelope = Envelope::new(tag, content, bytes);
-            let letter = Letter { envelope, program, memory: Some(memory), notice: notice.clone() };
+            let (memory, notice, subject) = (Some(memory), notice.clone(), Subject::default());
+            let letter = Letter { envelope, program, memory, notice, subject };
             letters[which] = Some((peer, letter, is_send));
         }
         self.mailboxes.resize_with(ranks, || None);
-        for (peer, letter, is_send) in letters.into_iter().flatten() {
+        for (peer, mut letter, is_send) in letters.into_iter().flatten() {
+            letter.trace(if is_send { "send" } else { "recv" }, peer, &mut self.workshop);
             let mailbox = self.mailboxes[peer].get_or_insert_default();
             self.correspondents.extend(mailbox.is_idle().then_some(peer));
             mailbox.post(letter, is_send);
@@ -213,6 +222,9 @@ impl Core {
     #[inline]
     fn begin(&mut self, route: Arc<Route>, memory: Admitted, notice: Notice) {
         let stamp = self.control.shared.recorder.record_next(route.stamp);
+        if let Some(timeline) = &mut self.workshop.timeline {
+            timeline.begin_collective(route.call, stamp, route.algorithm, memory.is_on_device());
+        }
         // A blocking call has a range on its own thread.
         let name = Name::Collective(route.call.operation);
         let _range = (!matches!(notice, Notice::Caller)).then(|| ranges::span(name));
@@ -259,7 +271,33 @@ impl Core {
         if pass >= Pass::Moved {
             self.patience.note_progress();
         }
+        if self.workshop.timeline.is_some() {
+            self.trace_pass(pass);
+        }
         pass
+    }
+
+    #[cold]
+    fn trace_pass(&mut self, pass: Pass) {
+        let connecting = self.current.as_ref().filter(|current| current.connecting.is_some());
+        let unlinked = connecting.map(|current| current.route.program.cached.schedule.peers());
+        let awaited = match pass {
+            Pass::Stalled if unlinked.is_some() => Some(Awaited::Links),
+            Pass::Stalled if !self.is_idle() => Some(Awaited::Peers),
+            Pass::Polling => Some(Awaited::Device),
+            _ => None,
+        };
+        if let Some(timeline) = &mut self.workshop.timeline {
+            timeline.end_pass(awaited, [unlinked.unwrap_or_default(), &self.correspondents]);
+        }
+    }
+
+    /// Ends the communicator's trace, with its error if it has failed, and writes it out.
+    #[cold]
+    pub(super) fn trace_end(&mut self) {
+        if let Some(timeline) = self.workshop.timeline.take() {
+            timeline.end(self.control.shared.check().err().as_ref());
+        }
     }
 
     /// If `work` panics, nothing touches any call's memory by the time that the panic goes on.
@@ -290,6 +328,9 @@ impl Core {
         let pass = self.track.advance(&mut self.workshop, &route.program, exchange)?;
         if pass == Pass::Finished {
             self.control.shared.recorder.record_end();
+            if let Some(timeline) = &mut self.workshop.timeline {
+                timeline.end_collective();
+            }
             if let Some(finished) = self.current.take() {
                 self.notices.post(finished.notice, Ok(()));
             }
@@ -322,7 +363,8 @@ impl Core {
     }
 
     /// Says goodbye, ends the links and frees the devices' memory. No call may be under way.
-    pub(super) fn dissolve(self) {
+    pub(super) fn dissolve(mut self) {
+        self.trace_end();
         let Self { control, mut peers, workshop, .. } = self;
         // The goodbye goes first, so that peers know why their links end.
         drop(control);

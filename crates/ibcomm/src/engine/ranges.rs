@@ -1,11 +1,12 @@
 //! Named ranges for NVTX tools: one per call, and within it one per phase. Without the `nvtx`
-//! feature they compile to nothing.
+//! feature they compile to nothing. A trace watches the same steps.
 
 use ibcomm_collectives::internal::{Action, Executor, Lane, Started, Work};
 
 pub(super) use self::tool::{Span, enter, span};
 use crate::call::Operation;
 use crate::order::Task;
+use crate::trace::Probe;
 
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "nvtx"), expect(dead_code, reason = "only a tool reads names"))]
@@ -147,5 +148,35 @@ impl<E: Executor> Executor for Ranged<'_, E> {
     #[inline]
     fn is_done(&mut self, lane: Lane, ticket: u64) -> Result<bool, E::Error> {
         self.executor.is_done(lane, ticket)
+    }
+}
+
+/// An executor whose steps go into the trace, if there is one.
+pub(super) struct Probed<'a, E> {
+    pub(super) probe: Option<Probe<'a>>,
+    pub(super) executor: E,
+}
+
+impl<E: Executor> Executor for Probed<'_, E> {
+    type Error = E::Error;
+
+    // With one call of the executor, not one for each case, it is inlined as if there were no probe.
+    #[inline]
+    fn start(&mut self, work: &Work<'_>) -> Result<Option<Started>, E::Error> {
+        let since = self.probe.as_ref().map_or(0, Probe::now);
+        let started = self.executor.start(work)?;
+        if let Some(probe) = &mut self.probe {
+            probe.started(work.action, since, started);
+        }
+        Ok(started)
+    }
+
+    #[inline]
+    fn is_done(&mut self, lane: Lane, ticket: u64) -> Result<bool, E::Error> {
+        let is_done = self.executor.is_done(lane, ticket)?;
+        if let Some(probe) = &mut self.probe {
+            probe.asked(lane, is_done);
+        }
+        Ok(is_done)
     }
 }

@@ -8,9 +8,10 @@ use ibcomm_transport::internal::Exchange;
 use super::fault::Fault;
 use super::host::{HostCall, Region};
 use super::planner::Program;
-use super::ranges::StepRanges;
+use super::ranges::{Probed, StepRanges};
 use super::workshop::{Admitted, DeviceWork, Workshop};
 use crate::Result;
+use crate::trace::{Probe, Subject};
 
 /// What a pass achieved, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,6 +31,8 @@ pub(super) struct Track {
     regions: [Region; 4],
     is_streaming: bool,
     device: Option<DeviceWork>,
+    /// Whom a trace puts the steps down to.
+    pub(super) subject: Subject,
 }
 
 // SAFETY: the pointers are to memory that the running call has been given, not to a thread's own.
@@ -37,8 +40,9 @@ unsafe impl Send for Track {}
 
 impl Default for Track {
     fn default() -> Self {
-        let (pipeline, ranges) = Default::default();
-        Self { pipeline, ranges, regions: [Region::NONE; 4], is_streaming: false, device: None }
+        let (pipeline, ranges, subject) = Default::default();
+        let regions = [Region::NONE; 4];
+        Self { pipeline, ranges, regions, is_streaming: false, device: None, subject }
     }
 }
 
@@ -65,7 +69,7 @@ impl Track {
             }
             Admitted::Device(work) => {
                 // SAFETY: the caller vouches for the stream, if the work still has to follow one.
-                unsafe { workshop.stage(&work).begin(work.after, schedule) };
+                unsafe { workshop.stages[work.stage].begin(work.after, schedule) };
                 self.pipeline.begin(schedule, &self.device.insert(work).shape);
             }
         }
@@ -79,7 +83,10 @@ impl Track {
         program: &Program,
         exchange: Exchange<'_>,
     ) -> Result<Pass, Fault> {
-        let Self { pipeline, ranges, .. } = self;
+        let Self { pipeline, ranges, subject, .. } = self;
+        let timeline = workshop.timeline.as_deref_mut();
+        let probe =
+            timeline.map(|timeline| Probe { timeline, subject: *subject, widths: &program.widths });
         let schedule = &program.cached.schedule;
         let Some(work) = &self.device else {
             let mut backend = HostCall {
@@ -90,15 +97,15 @@ impl Track {
                 may_lend: program.may_lend,
                 is_streaming: self.is_streaming,
             };
-            return pass(&mut backend, pipeline, ranges, schedule, &program.shape);
+            return pass(&mut backend, pipeline, ranges, probe, schedule, &program.shape);
         };
-        let stage = workshop.stage(work);
+        let stage = &mut workshop.stages[work.stage];
         if !stage.may_start().map_err(StageFault::from)? {
             return Ok(Pass::Polling);
         }
         // SAFETY: `begin`'s caller vouches for the memory, and this is the job that was begun.
         let mut backend = unsafe { stage.resume(&work.job, schedule, exchange) };
-        pass(&mut backend, pipeline, ranges, schedule, &work.shape)
+        pass(&mut backend, pipeline, ranges, probe, schedule, &work.shape)
     }
 }
 
@@ -150,11 +157,12 @@ fn pass<'a, B: Backend<'a>>(
     backend: &mut B,
     pipeline: &mut Pipeline,
     ranges: &mut StepRanges,
+    probe: Option<Probe<'_>>,
     schedule: &Schedule,
     shape: &Shape,
 ) -> Result<Pass, Fault> {
-    let progress =
-        pipeline.advance(schedule, shape, &mut ranges.around(backend)).map_err(Into::into)?;
+    let mut executor = Probed { probe, executor: ranges.around(backend) };
+    let progress = pipeline.advance(schedule, shape, &mut executor).map_err(Into::into)?;
     if backend.pump().map_err(Into::into)? || progress == Progress::Moved {
         return Ok(Pass::Moved);
     }

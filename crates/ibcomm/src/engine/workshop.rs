@@ -14,6 +14,7 @@ use super::host::{Region, Sources};
 use super::planner::Program;
 use super::ranges::{self, Other};
 use crate::order::{Memory, Operands};
+use crate::trace::Timeline;
 use crate::{Buffer, DeviceError, Error, Result};
 
 /// A call's memory, once it has been accepted.
@@ -25,8 +26,14 @@ pub(super) enum Admitted {
 // SAFETY: the pointers are to memory that the call has been given, not to a thread's own.
 unsafe impl Send for Admitted {}
 
+impl Admitted {
+    pub(super) fn is_on_device(&self) -> bool {
+        matches!(self, Self::Device(_))
+    }
+}
+
 pub(super) struct DeviceWork {
-    stage: usize,
+    pub(super) stage: usize,
     pub(super) job: DeviceJob,
     pub(super) shape: Shape,
     pub(super) after: After,
@@ -66,6 +73,8 @@ pub(super) struct Workshop {
     streaming_from: usize,
     stage_options: StageOptions,
     pub(super) stages: Vec<Stage>,
+    /// While the communicator is traced.
+    pub(super) timeline: Option<Box<Timeline>>,
 }
 
 impl Workshop {
@@ -78,6 +87,7 @@ impl Workshop {
             streaming_from: streaming_threshold(),
             stage_options,
             stages: Vec::new(),
+            timeline: None,
         }
     }
 
@@ -142,11 +152,6 @@ impl Workshop {
             });
         self.stages.push(stage?);
         Ok(self.stages.len() - 1)
-    }
-
-    #[inline]
-    pub(super) fn stage(&mut self, work: &DeviceWork) -> &mut Stage {
-        &mut self.stages[work.stage]
     }
 
     /// Whether an output of this size is too large for the caches to be of any use.

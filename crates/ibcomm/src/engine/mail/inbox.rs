@@ -13,6 +13,7 @@ use crate::engine::fault::Fault;
 use crate::engine::peers::Slot;
 use crate::engine::track::Pass;
 use crate::engine::workshop::Admitted;
+use crate::trace::Subject;
 
 /// Things in order of arrival, for each tag.
 struct ByTag<T>(BTreeMap<(u32, u64), T>);
@@ -82,10 +83,11 @@ impl Inbox {
 
     pub(super) fn advance(
         &mut self,
+        peer: usize,
         outbox: &mut Outbox,
         desk: &mut Desk<'_>,
     ) -> Result<Pass, Fault> {
-        let moved = self.carrier.load.is_none() && self.begin_next(outbox, desk)?;
+        let moved = self.carrier.load.is_none() && self.begin_next(peer, outbox, desk)?;
         let replay = self.replay.is_some().then_some(&mut self.replay);
         let pass = self.carrier.advance(desk, replay)?;
         if pass == Pass::Finished {
@@ -106,7 +108,12 @@ impl Inbox {
     }
 
     /// Takes up the next match or frame, and tells whether there was one.
-    fn begin_next(&mut self, outbox: &mut Outbox, desk: &mut Desk<'_>) -> Result<bool, Fault> {
+    fn begin_next(
+        &mut self,
+        peer: usize,
+        outbox: &mut Outbox,
+        desk: &mut Desk<'_>,
+    ) -> Result<bool, Fault> {
         if let Some((letter, Arrival { envelope, number, bytes })) = self.matched.pop_front() {
             if let Some(bytes) = bytes {
                 outbox.freed += envelope.cost();
@@ -131,7 +138,7 @@ impl Inbox {
             Frame::of(stamp).ok_or_else(|| broken("an unknown kind of frame"))?;
         outbox.refunded = refunded;
         match frame {
-            Frame::Eager(envelope) => self.take_eager(envelope, stamp, outbox, desk)?,
+            Frame::Eager(envelope) => self.take_eager(peer, envelope, stamp, outbox, desk)?,
             Frame::Data => {
                 let letter = self.cleared.pop_front().ok_or_else(|| broken("data came unasked"))?;
                 self.carrier.begin(letter, stamp, desk.workshop)?;
@@ -154,6 +161,7 @@ impl Inbox {
 
     fn take_eager(
         &mut self,
+        peer: usize,
         envelope: Envelope,
         stamp: Stamp,
         outbox: &mut Outbox,
@@ -173,7 +181,9 @@ impl Inbox {
         let memory = Admitted::Host { starts: [bytes.as_mut_ptr(); 2], bytes: [bytes.len(); 2] };
         let program = desk.planner.message(false, bytes.len(), false);
         self.keeping = Some(Arrival { envelope, number: self.arrived, bytes: Some(bytes) });
-        let letter = Letter { envelope, program, memory: Some(memory), notice: Notice::Nobody };
+        let (memory, notice, subject) = (Some(memory), Notice::Nobody, Subject::default());
+        let mut letter = Letter { envelope, program, memory, notice, subject };
+        letter.trace("keep for later", peer, desk.workshop);
         self.carry(letter, envelope, stamp, desk)
     }
 

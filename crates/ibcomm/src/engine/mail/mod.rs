@@ -24,6 +24,8 @@ use super::planner::{Planner, Program};
 use super::track::{Pass, Track};
 use super::workshop::{Admitted, Workshop};
 use crate::call::Content;
+use crate::order::Address;
+use crate::trace::Subject;
 use crate::{Error, Result};
 
 /// A message up to this size is copied, so that its sender need not wait.
@@ -50,6 +52,19 @@ pub(super) struct Letter {
     /// Until a track has it.
     pub(super) memory: Option<Admitted>,
     pub(super) notice: Notice,
+    pub(super) subject: Subject,
+}
+
+impl Letter {
+    /// Begins its slice in the trace, if there is one.
+    #[inline]
+    pub(super) fn trace(&mut self, name: &'static str, peer: usize, workshop: &mut Workshop) {
+        if let Some(timeline) = &mut workshop.timeline {
+            let Envelope { tag, bytes, .. } = self.envelope;
+            let is_on_device = self.memory.as_ref().is_some_and(Admitted::is_on_device);
+            self.subject = timeline.begin_message(name, Address { peer, tag }, bytes, is_on_device);
+        }
+    }
 }
 
 /// What a mailbox works with.
@@ -78,6 +93,7 @@ impl Carrier {
     fn begin(&mut self, letter: Letter, stamp: Stamp, workshop: &mut Workshop) -> Result<()> {
         let (letter, _) = self.load.insert((letter, stamp));
         let memory = letter.memory.take().expect("a letter is carried once");
+        self.track.subject = letter.subject;
         // SAFETY: whoever posted the letter vouches for its memory until its notice.
         unsafe { self.track.begin(workshop, &letter.program, memory) }
     }
@@ -88,6 +104,9 @@ impl Carrier {
         let exchange = Exchange::new(slice::from_mut(over.unwrap_or(desk.link)), *stamp);
         let pass = self.track.advance(desk.workshop, &letter.program, exchange)?;
         if let Some((letter, _)) = self.load.take_if(|_| pass == Pass::Finished) {
+            if let Some(timeline) = &mut desk.workshop.timeline {
+                timeline.end_message(letter.subject);
+            }
             desk.notices.post(letter.notice, Ok(()));
         }
         Ok(pass)
@@ -139,7 +158,7 @@ impl Mailbox {
     pub(super) fn advance(&mut self, peer: usize, desk: &mut Desk<'_>) -> Result<Pass, Fault> {
         let Self { outbox, inbox } = self;
         // Reading comes first, for the credit that a send may be short of.
-        let passes = inbox.advance(outbox, desk).and_then(|inward| {
+        let passes = inbox.advance(peer, outbox, desk).and_then(|inward| {
             Ok(inward.max(outbox.advance(desk, inward == Pass::Stalled)?).min(Pass::Moved))
         });
         passes.map_err(|fault| match fault {
