@@ -7,8 +7,10 @@ use bytemuck::Pod;
 use ibcomm_reduce::{DataType, Element, Op, bf16, f16};
 use ibcomm_transport::Stamp;
 
+/// A collective, with its operation and its root where it has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Operation {
+#[expect(missing_docs, reason = "the names of the calls")]
+pub enum Operation {
     Allreduce(Op),
     Reduce(Op, usize),
     ReduceScatter(Op),

@@ -137,7 +137,9 @@ impl From<BootstrapError> for Error {
 impl From<PoolError> for Error {
     fn from(error: PoolError) -> Self {
         match error {
-            PoolError::Limit { .. } | PoolError::Alignment(_) => Self::invalid(error),
+            PoolError::Limit { .. } | PoolError::Alignment(_) | PoolError::Inherited => {
+                Self::invalid(error)
+            }
             _ => Self::transport(error),
         }
     }

@@ -31,7 +31,7 @@ pub fn mail(bytes: &[u8]) {
 
 /// The records that ranks gather at start-up.
 pub fn startup(bytes: &[u8]) {
-    let _ = bytes;
+    crate::startup::fuzz(bytes);
 }
 
 #[cfg(test)]

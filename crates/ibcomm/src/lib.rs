@@ -75,6 +75,7 @@ pub use stats::Stats;
 pub mod internal {
     #[cfg(any(test, feature = "_simulation"))]
     pub use crate::engine::simulation::*;
+    pub use crate::calls::untyped;
     pub use crate::engine::{DEFAULT_CHUNK_BYTES, EAGER_BYTES};
     #[cfg(any(test, feature = "_fuzz"))]
     pub mod fuzz {

@@ -6,7 +6,7 @@ use super::table::for_each_call;
 use super::table::names::*;
 use super::{Request, RequestError};
 use crate::engine::Engine;
-use crate::order::Operands;
+use crate::order::{ElementType, Operands};
 use crate::{Communicator, DeviceMemory, DeviceMemoryMut, DeviceStream, OwnedDeviceMemory, Result};
 
 /// A communicator and a stream, from [`Communicator::on`].
@@ -38,7 +38,7 @@ macro_rules! both_forms {
             $($buffer: &$($mut)? (impl $Access<B, Element = T> + ?Sized),)*
             $($argument: $Type),*
         ) -> Result<()> {
-            let operands = Operands::on_device::<T, B, _>(self.stream, [$($buffer.range()),*]);
+            let operands = Operands::on_device(ElementType::of::<T>(), self.stream, [$($buffer.range()),*]);
             // SAFETY: the stream and the buffers are borrowed for the call, mutably if it writes.
             unsafe { self.engine.call($task, operands) }
         }
@@ -48,7 +48,7 @@ macro_rules! both_forms {
         pub fn $start<T: $Bound, $($Buffer: $Access<B, Element = T> + OwnedDeviceMemory<B>),*>(
             &mut self, $($buffer: $Buffer,)* $($argument: $Type),*
         ) -> Result<Request<($($Buffer),*)>, RequestError<($($Buffer),*)>> {
-            let operands = Operands::on_device::<T, B, _>(self.stream, [$($buffer.range()),*]);
+            let operands = Operands::on_device(ElementType::of::<T>(), self.stream, [$($buffer.range()),*]);
             // SAFETY: the stream is borrowed, and the request keeps the buffers.
             Request::new(unsafe { self.engine.start($task, operands) }, ($($buffer),*))
         }

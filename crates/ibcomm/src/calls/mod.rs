@@ -5,6 +5,7 @@ mod host;
 mod request;
 mod scope;
 mod table;
+pub mod untyped;
 
 pub use self::device::OnDevice;
 pub use self::request::{OwnedBuffer, Request, RequestError};

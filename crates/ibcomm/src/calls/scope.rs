@@ -11,7 +11,7 @@ use super::Request;
 use super::table::for_each_call;
 use super::table::names::*;
 use crate::engine::Started;
-use crate::order::Operands;
+use crate::order::{ElementType, Operands};
 use crate::{Communicator, DeviceMemory, DeviceMemoryMut, DeviceStream, Error, Result};
 
 /// Starts calls on memory that stays borrowed until the scope ends. It derefs to its communicator.
@@ -129,7 +129,7 @@ macro_rules! on_device {
             $($buffer: &'data $($mut)? (impl $Access<B, Element = T> + ?Sized),)*
             $($argument: $Type),*
         ) -> Result<Request<()>> {
-            let operands = Operands::on_device::<T, B, _>(self.stream, [$($buffer.range()),*]);
+            let operands = Operands::on_device(ElementType::of::<T>(), self.stream, [$($buffer.range()),*]);
             // SAFETY: the stream is borrowed, and the buffers are for `'data`.
             unsafe { self.scope.start($task, operands) }
         }
