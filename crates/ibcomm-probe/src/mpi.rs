@@ -38,6 +38,11 @@ impl Mpi {
         self.version.as_deref()
     }
 
+    /// The major version of the MPI standard that it implements.
+    pub fn standard(&self) -> Option<u32> {
+        defined_number(&self.include.join("mpi.h"), "MPI_VERSION")
+    }
+
     /// The compiler wrapper, unless the library was found by pkg-config.
     pub fn wrapper(&self) -> Option<&Path> {
         self.wrapper.as_deref()

@@ -4,7 +4,7 @@ use crate::tree::{Tree, check_error};
 
 const OPEN_MPI: &str =
     "#define OMPI_MAJOR_VERSION 5\n#define OMPI_MINOR_VERSION 0\n#define OMPI_RELEASE_VERSION 3";
-const MPICH: &str = "#define MPICH_VERSION \"4.2.1\"";
+const MPICH: &str = "#define MPICH_VERSION \"4.2.1\"\n#define MPI_VERSION    4";
 
 fn install(tree: &Tree, prefix: &str, header: &str, wrapper: &str) {
     tree.file(&format!("{prefix}/include/mpi.h"), header)
@@ -31,6 +31,7 @@ fn the_header_tells_the_vendor() {
         assert_eq!(found.include(), tree.path("my mpi/include"));
         assert_eq!(found.library(), tree.path("my mpi/lib"));
         assert_eq!(found.launcher(), None);
+        assert_eq!(found.standard(), (vendor != "Open MPI").then_some(4));
     }
 }
 

@@ -1,0 +1,188 @@
+//! What the whole process shares, from the first call to `MPI_Finalize`.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::panic::catch_unwind;
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::attribute::{self, Attribute};
+use crate::call::Call;
+use crate::elements::Elements;
+use crate::mpi::{self, HEADER, Handle, SUCCESS};
+use crate::settings::Settings;
+use crate::{budget, log};
+
+pub struct Process {
+    /// The key of each communicator's [`Attribute`].
+    pub key: c_int,
+    pub elements: Elements,
+    pub settings: Settings,
+}
+
+/// Why a call has failed.
+pub enum Fault {
+    /// The MPI has raised this code itself.
+    Raised(c_int),
+    /// The error handler has yet to hear of this one.
+    Ours(c_int),
+}
+
+static PROCESS: OnceLock<Option<Process>> = OnceLock::new();
+static HAS_FINISHED: AtomicBool = AtomicBool::new(false);
+
+/// Served calls are added when their communicator ends, which keeps this off their path.
+pub static SERVED: AtomicU64 = AtomicU64::new(0);
+static PASSED: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static IS_STARTING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The call's result, or `None` if it is the MPI's to make.
+///
+/// # Safety
+/// This thread may call MPI, and the arguments keep its rules.
+#[inline]
+pub unsafe fn serve(comm: Handle, call: Call) -> Option<c_int> {
+    // SAFETY: the caller's promise.
+    let outcome = catch_unwind(|| unsafe {
+        let process = Process::get().filter(|_| comm != HEADER.comm_null)?;
+        match Attribute::of(process, comm) {
+            Ok(attribute) => Attribute::serve(attribute, process, comm, call),
+            Err(code) => Some(Err(Fault::Raised(code))),
+        }
+    });
+    match outcome.unwrap_or(Some(Err(Fault::Ours(HEADER.err_other)))) {
+        Some(Ok(())) => Some(SUCCESS),
+        Some(Err(Fault::Raised(code))) => Some(code),
+        Some(Err(Fault::Ours(code))) => {
+            // SAFETY: the caller's promise. Nothing is borrowed now, so the handler may do anything.
+            unsafe { mpi::PMPI_Comm_call_errhandler(comm, code) };
+            Some(code)
+        }
+        None => {
+            PASSED.fetch_add(1, Relaxed);
+            None
+        }
+    }
+}
+
+/// Runs `work`, whose calls to MPI may come back here. Those go to the MPI.
+pub fn starting<T>(work: impl FnOnce() -> T) -> T {
+    struct Reset;
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            IS_STARTING.set(false);
+        }
+    }
+    IS_STARTING.set(true);
+    let _reset = Reset;
+    work()
+}
+
+/// Closes every communicator, and says what was served.
+///
+/// # Safety
+/// This thread may call MPI, and no other is in a call.
+pub unsafe fn finish() {
+    if HAS_FINISHED.swap(true, Relaxed) {
+        return;
+    }
+    log::start();
+    // SAFETY: the caller's promise.
+    unsafe { attribute::end_all() };
+    let communicators = budget::await_closings();
+    let (served, passed) = (SERVED.load(Relaxed), PASSED.load(Relaxed));
+    tracing::info!(
+        "process {} served {served} calls on {communicators} communicators, and passed {passed} to the MPI",
+        std::process::id()
+    );
+}
+
+impl Process {
+    /// `None` while all calls go to the MPI.
+    ///
+    /// # Safety
+    /// If MPI is running, this thread may call it.
+    #[inline]
+    unsafe fn get() -> Option<&'static Self> {
+        if HAS_FINISHED.load(Relaxed) || IS_STARTING.get() {
+            return None;
+        }
+        // SAFETY: the caller's promise.
+        PROCESS.get().map_or_else(|| unsafe { Self::get_first() }, Option::as_ref)
+    }
+
+    #[cold]
+    unsafe fn get_first() -> Option<&'static Self> {
+        let (mut has_begun, mut has_ended) = (0, 0);
+        mpi::PMPI_Initialized(&mut has_begun);
+        mpi::PMPI_Finalized(&mut has_ended);
+        (has_begun != 0 && has_ended == 0).then_some(())?;
+        // SAFETY: MPI is running.
+        starting(|| PROCESS.get_or_init(|| unsafe { Self::new() }).as_ref())
+    }
+
+    unsafe fn new() -> Option<Self> {
+        log::start();
+        is_the_right_mpi().then_some(())?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let watch = new_key(on_finalize)?;
+            mpi::check(mpi::PMPI_Comm_set_attr(HEADER.comm_self, watch, ptr::null_mut())).ok()?;
+            let key = new_key(attribute::on_delete)?;
+            Some(Self { key, elements: Elements::new(), settings: Settings::read() })
+        }
+    }
+}
+
+/// Handles differ between the two families, so the wrong build can only fail obscurely.
+fn is_the_right_mpi() -> bool {
+    // Twice the longest that any MPI asks for.
+    let (mut text, mut len) = (vec![0; 1 << 14], 0);
+    // SAFETY: there is room, and any thread may make this call at any time.
+    unsafe { mpi::PMPI_Get_library_version(text.as_mut_ptr(), &mut len) };
+    let text = String::from_utf8_lossy(&text);
+    let name = text.split(['\0', '\n', ',']).next().unwrap_or_default();
+    let is_right = name.contains("Open MPI") == cfg!(open_mpi);
+    if !is_right {
+        tracing::error!(
+            "libibcomm_pmpi.so was built for the MPI in {}, but this program uses {name}: build it \
+             with that one's mpicc",
+            env!("MPI_LIBRARY")
+        );
+    }
+    is_right
+}
+
+/// A key for attributes that `MPI_Comm_dup` does not copy.
+unsafe fn new_key(on_delete: mpi::OnDelete) -> Option<c_int> {
+    unsafe extern "C" fn on_copy(
+        _: Handle,
+        _: c_int,
+        _: *mut c_void,
+        _: *mut c_void,
+        _: *mut c_void,
+        is_copied: *mut c_int,
+    ) -> c_int {
+        // SAFETY: MPI passes the address of its flag.
+        unsafe { *is_copied = 0 };
+        SUCCESS
+    }
+    let mut key = 0;
+    // SAFETY: the caller's promise. The callbacks take no state.
+    let code =
+        unsafe { mpi::PMPI_Comm_create_keyval(on_copy, on_delete, &mut key, ptr::null_mut()) };
+    mpi::check(code).ok().map(|()| key)
+}
+
+/// For a program that reaches `PMPI_Finalize` by another way than this library's `MPI_Finalize`.
+/// The first thing that it does is to delete the attributes of `MPI_COMM_SELF`.
+unsafe extern "C" fn on_finalize(_: Handle, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    // SAFETY: this thread is in `PMPI_Finalize`, where MPI still works.
+    let _ = catch_unwind(|| unsafe { finish() });
+    SUCCESS
+}
