@@ -94,6 +94,8 @@ fn add_executables(root: &Path, built: &[Executable]) -> Result<()> {
     for executable in built {
         let Executable { package, target, kind, .. } = executable;
         let name = match kind {
+            // Only xtask can drive it.
+            Kind::Program if package == "ibcomm-chaos" => continue,
             Kind::Program => format!("bin/{target}"),
             _ if NO_TESTS.contains(&package.as_str()) => continue,
             Kind::UnitTests => format!("tests/{package}"),

@@ -2,19 +2,23 @@
 
 mod build;
 mod bundle;
+mod chaos;
 mod cluster;
 mod cuda_options;
 mod feature_flags;
 mod folders;
+mod fuzz;
 mod interrupt;
 mod lint;
 mod machine;
 mod probe;
 mod process;
+mod ranks;
 mod release;
 mod selection;
 mod setup;
 mod simulate;
+mod soak;
 mod softroce;
 mod table;
 mod test;
@@ -39,6 +43,12 @@ enum Task {
     Test(test::Args),
     /// Run the matrix and the examples across hosts: emulated ones, or your own
     TestCluster(cluster::Args),
+    /// Inject faults into jobs of real processes, and judge what each rank does
+    Chaos(chaos::Args),
+    /// Make very many mixed calls, and check that memory and descriptors stay flat
+    Soak(soak::Args),
+    /// Feed every wire decoder with a coverage-guided fuzzer
+    Fuzz(fuzz::Args),
     /// Time every algorithm on a simulated cluster, and check what `auto` takes
     Simulate(simulate::Args),
     /// Time allreduce on two ranks, paired with the installed MPI's
@@ -68,6 +78,9 @@ fn main() -> ExitCode {
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),
         Task::TestCluster(args) => cluster::run(&args),
+        Task::Chaos(args) => chaos::run(&args),
+        Task::Soak(args) => soak::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Simulate(args) => simulate::run(&args).map(|()| ExitCode::SUCCESS),
         Task::BenchPeers(args) => cluster::peer_bench::run(&args).map(|()| ExitCode::SUCCESS),
         Task::BenchNetwork(args) => cluster::network_bench::run(&args).map(|()| ExitCode::SUCCESS),

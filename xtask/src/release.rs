@@ -16,6 +16,8 @@ use crate::{folders, interrupt, process, table};
 
 const GUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
+const UNPUBLISHED: &[&str] = &["ibcomm-chaos", "ibcomm-examples", "ibcomm-fuzz", "ibcomm-versus", "xtask"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The checks to run [default: all of them]
@@ -137,7 +139,8 @@ impl Outside<'_> {
     fn package(&self) -> Result<()> {
         let features: &[_] = if self.quick { &[] } else { &Feature::ALL };
         let mut cargo = self.cargo(&folders::workspace(), features)?;
-        cargo.args(["package", "--workspace", "--exclude=xtask", "--exclude=ibcomm-examples"]);
+        cargo.args(["package", "--workspace"]);
+        cargo.args(UNPUBLISHED.iter().flat_map(|package| ["--exclude", package]));
         process::run(cargo.arg("--allow-dirty").args(self.quick.then_some("--no-verify")))
     }
 

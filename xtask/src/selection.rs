@@ -1,7 +1,7 @@
 //! One combination of packages and features, and the executables that Cargo makes of it.
 //!
-//! `test`, `test-cluster` and `bundle` select alike, since Cargo compiles most dependencies again
-//! for each new combination.
+//! `test`, `test-cluster`, `chaos`, `soak` and `bundle` select alike, since Cargo compiles most
+//! dependencies again for each new combination.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -36,9 +36,9 @@ pub enum Kind {
 }
 
 impl Selection {
-    /// The library, the program and the examples, and the crates behind `features`.
+    /// The library, the programs and the examples, and the crates behind `features`.
     pub fn new(features: Vec<Feature>) -> Self {
-        let mut packages = vec!["ibcomm", "ibcomm-cli", "ibcomm-examples"];
+        let mut packages = vec!["ibcomm", "ibcomm-chaos", "ibcomm-cli", "ibcomm-examples"];
         packages.extend(features.iter().flat_map(|feature| feature.own_packages()));
         Self { packages, features }
     }

@@ -12,7 +12,8 @@ use crate::process;
 
 pub struct Bridge {
     pub hosts: Vec<Namespace>,
-    _switch: Namespace,
+    /// Host `i` hangs on its `port<i>`.
+    pub switch: Namespace,
 }
 
 /// The same as in the Soft-RoCE guests.
@@ -39,7 +40,12 @@ impl Bridge {
             }
             hosts.push(host);
         }
-        Ok(Self { hosts, _switch: switch })
+        Ok(Self { hosts, switch })
+    }
+
+    /// The process groups that keep its namespaces alive.
+    pub fn holders(&self) -> Vec<u32> {
+        self.hosts.iter().chain([&self.switch]).map(Namespace::id).collect()
     }
 
     /// Writes a program that launchers can use in place of ssh.

@@ -1,12 +1,12 @@
 //! `cargo xtask test-cluster`: one matrix and the examples, on each kind of cluster.
 
-mod bridge;
+pub mod bridge;
 mod cases;
 mod execute;
 mod fabric;
 mod hostfile;
 mod launchers;
-mod namespace;
+pub mod namespace;
 pub mod network_bench;
 pub mod peer_bench;
 mod plan;
@@ -173,7 +173,7 @@ fn test(fabric: Fabric, planner: &Planner, folder: &Path, report: &mut Report) -
 }
 
 /// 128 random bits, in hexadecimal.
-fn random_text() -> Result<String> {
+pub fn random_text() -> Result<String> {
     let mut bytes = [0; 16];
     fs::File::open("/dev/urandom")?.read_exact(&mut bytes)?;
     Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
