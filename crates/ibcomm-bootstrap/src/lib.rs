@@ -15,7 +15,7 @@
 //! # Ok::<(), ibcomm_bootstrap::BootstrapError>(())
 //! ```
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod bootstrap;
 mod environment;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -94,8 +95,7 @@ impl Connection {
     /// Abstract sockets have no permissions, so each end checks who the other is.
     pub fn is_another_users(&self) -> io::Result<bool> {
         Ok(self.line.socket.local_addr()?.is_unix()
-            && rustix::net::sockopt::socket_peercred(&self.line.socket)?.uid
-                != rustix::process::geteuid())
+            && peer_user(&self.line.socket)? != rustix::process::geteuid().as_raw())
     }
 
     pub fn local_address(&self) -> Option<IpAddr> {
@@ -161,5 +161,19 @@ impl Connection {
                 Err(error) => return Err(error),
             }
         }
+    }
+}
+
+/// rustix's wrapper can't hold the process id of a peer in another PID namespace, which is zero.
+#[expect(unsafe_code)]
+fn peer_user(socket: &Socket) -> io::Result<libc::uid_t> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (socket, to) = (socket.as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `to` has room for `len` bytes.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &raw mut len) }
+    {
+        0 => Ok(peer.uid),
+        _ => Err(io::Error::last_os_error()),
     }
 }

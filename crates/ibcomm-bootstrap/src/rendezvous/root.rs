@@ -14,7 +14,8 @@ use super::pulse::Pulse;
 use super::wait::Waiter;
 use crate::{BootstrapError, Token};
 
-/// How long rank 0 stays after a failure, to tell ranks that are still on their way.
+/// How long rank 0 stays after a failure, and after each rank that it has told since, for ranks
+/// that are still on their way.
 const LINGER: Duration = Duration::from_secs(1);
 /// How long after its last answer rank 0 keeps a connection whose rank may still be reading.
 const LONGEST_DELIVERY: Duration = Duration::from_secs(10);
@@ -205,7 +206,7 @@ impl Root {
         if matches!(fault.error, BootstrapError::Timeout(_)) {
             return;
         }
-        let start = Instant::now();
+        let mut start = Instant::now();
         let mut arrivals = Vec::new();
         while self.seats.iter().any(|seat| !seat.taken)
             && start.elapsed() < LINGER
@@ -216,6 +217,7 @@ impl Root {
                 // A rank that was here before has begun its next rendezvous, and will knock again.
                 if self.seats.get_mut(rank).is_none_or(|s| !std::mem::replace(&mut s.taken, true)) {
                     connection.send(notice.clone());
+                    start = Instant::now();
                 }
             }
         }
