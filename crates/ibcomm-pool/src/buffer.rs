@@ -12,7 +12,8 @@ use crate::{Keys, Pool};
 /// A slice of a [`Pool`]'s memory, which peers can read without a copy.
 ///
 /// It dereferences to `[T]`, keeps its pool alive, and goes back to it when dropped. A forked
-/// child shares its pages with the parent.
+/// child may use and drop it: what the child writes stays its own, but until it has written to a
+/// page it sees what the parent does there.
 pub struct Buffer<T> {
     start: NonNull<T>,
     len: usize,

@@ -19,6 +19,9 @@ pub enum PoolError {
     /// The element type needs more alignment than a page has.
     #[error("the pool cannot align memory to {0} bytes")]
     Alignment(usize),
+    /// The pool was inherited through `fork`.
+    #[error("a forked child cannot take memory from its parent's pool")]
+    Inherited,
     /// The operating system refused.
     #[error("the pool could not get {bytes} bytes of shareable memory: {cause}")]
     System {

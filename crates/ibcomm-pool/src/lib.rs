@@ -15,6 +15,7 @@
 
 mod buffer;
 mod error;
+mod fork;
 mod free_list;
 mod locator;
 mod mapping;

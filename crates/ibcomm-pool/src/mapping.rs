@@ -4,8 +4,11 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 /// Makes an empty file that has no path and can never shrink, so no mapping of it can fault.
 pub fn create_file(name: &str) -> io::Result<OwnedFd> {
@@ -20,6 +23,31 @@ pub fn sealed_len(file: BorrowedFd<'_>) -> io::Result<u64> {
         return Err(io::Error::other("the shared file is not sealed"));
     }
     Ok(fs::fstat(file)?.st_size as u64)
+}
+
+/// Many kernels undo all of a request that a signal interrupts, so under a fast timer only a small
+/// one ever ends.
+fn back(file: BorrowedFd<'_>, mut offset: u64, len: u64) -> io::Result<()> {
+    let (end, mut step) = (offset.saturating_add(len), len);
+    // The kernel would raise SIGXFSZ, which ends the process.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
+        return Err(io::Error::other("it counts as a file, which is too large for `ulimit -f`"));
+    }
+    while offset < end {
+        step = step.min(end - offset);
+        match fs::fallocate(file, FallocateFlags::empty(), offset, step) {
+            Ok(()) => offset += step,
+            Err(Errno::INTR) => step = (step / 2).max(page_size() as u64),
+            Err(cause) => return Err(cause.into()),
+        }
+    }
+    Ok(())
+}
+
+/// Gives the range's memory back to the system. It reads as zeros afterwards.
+pub(crate) fn release(file: BorrowedFd<'_>, offset: u64, len: usize) {
+    let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let _ = fs::fallocate(file, punch, offset, len as u64);
 }
 
 /// A shared mapping of part of a file. It gives out raw pointers only.
@@ -37,9 +65,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Backs the range with memory and maps it. A shortage is an error now, not a signal later.
     pub fn writable(file: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
-        rustix::io::retry_on_intr(|| {
-            fs::fallocate(file, fs::FallocateFlags::empty(), offset, len as u64)
-        })?;
+        back(file, offset, len as u64)?;
         Self::new(file, offset, len, ProtFlags::READ | ProtFlags::WRITE)
     }
 

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytemuck::Pod;
 use rustix::param::page_size;
 
+use crate::fork::Origin;
 use crate::free_list::FreeList;
 use crate::mapping::create_file;
 use crate::segment::Segment;
@@ -45,6 +46,7 @@ impl PoolBuilder {
         let machine = rustix::system::sysinfo();
         let memory = machine.totalram as usize * machine.mem_unit as usize;
         Ok(Pool(Arc::new(Shared {
+            origin: Origin::here(),
             file: Arc::new(file),
             limit: self.limit.unwrap_or(memory).min(isize::MAX as usize),
             registrar: self.registrar,
@@ -71,10 +73,13 @@ pub struct PoolStats {
 }
 
 /// A handle to a pool. The memory lives until the last handle and [`Buffer`] are gone.
+///
+/// To a forked child it is empty, and refuses to grow.
 #[derive(Clone)]
 pub struct Pool(Arc<Shared>);
 
 struct Shared {
+    origin: Origin,
     file: Arc<OwnedFd>,
     limit: usize,
     registrar: Option<Arc<dyn Registrar>>,
@@ -107,7 +112,7 @@ impl Pool {
         if align_of::<T>() > page_size() {
             return Err(PoolError::Alignment(align_of::<T>()));
         }
-        let mut state = self.state();
+        let mut state = self.state()?;
         let bytes = self.whole_pages(&state, len as u128 * size_of::<T>() as u128)?;
         let index = self.find_room(&mut state, bytes)?;
         state.stats.in_use += bytes;
@@ -125,7 +130,7 @@ impl Pool {
     /// Grows the pool now, so that buffers of `bytes` in all need no growth later.
     pub fn reserve(&self, bytes: usize) -> Result<(), PoolError> {
         if bytes > 0 {
-            let mut state = self.state();
+            let mut state = self.state()?;
             let bytes = self.whole_pages(&state, bytes as u128)?;
             self.find_room(&mut state, bytes)?;
         }
@@ -134,7 +139,7 @@ impl Pool {
 
     /// What the pool holds now.
     pub fn stats(&self) -> PoolStats {
-        self.state().stats
+        self.state().map(|state| state.stats).unwrap_or_default()
     }
 
     /// The file that a peer on this host maps to read the pool.
@@ -150,12 +155,12 @@ impl Pool {
 
     /// Describes every segment, with the generation that the description belongs to.
     pub(crate) fn describe<D>(&self, describe: impl Fn(&Segment) -> D) -> (u64, Vec<D>) {
-        let state = self.state();
+        let Ok(state) = self.state() else { return (self.generation(), Vec::new()) };
         (self.generation(), state.arenas.iter().map(|arena| describe(&arena.segment)).collect())
     }
 
     pub(crate) fn give_back(&self, segment_address: usize, range: Range<usize>) {
-        let mut state = self.state();
+        let Ok(mut state) = self.state() else { return };
         state.stats.in_use -= range.len();
         let mut arenas = state.arenas.iter_mut();
         if let Some(arena) = arenas.find(|arena| arena.segment.address() == segment_address) {
@@ -163,8 +168,12 @@ impl Pool {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+    /// A forked child gets none: it is out of date, and may be locked by a thread that is not there.
+    fn state(&self) -> Result<MutexGuard<'_, State>, PoolError> {
+        match self.0.origin.is_an_ancestor() {
+            true => Err(PoolError::Inherited),
+            false => Ok(self.0.state.lock().unwrap_or_else(PoisonError::into_inner)),
+        }
     }
 
     fn whole_pages(&self, state: &State, bytes: u128) -> Result<usize, PoolError> {
@@ -210,6 +219,15 @@ impl Pool {
         let free = FreeList::new(size);
         state.arenas.push(Arena { segment, free, untouched_from: 0 });
         Ok(())
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // The pages and the registrations are the parent's, so a forked child must end neither.
+        if self.0.origin.is_an_ancestor() {
+            std::mem::forget(self.0.clone());
+        }
     }
 }
 

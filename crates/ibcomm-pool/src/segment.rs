@@ -3,18 +3,18 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::fs::{FallocateFlags, fallocate};
-
-use crate::mapping::Mapping;
+use crate::fork::PrivateInChildren;
+use crate::mapping::{Mapping, release};
 use crate::{Keys, MemoryKind, PoolError, Region, Registrar, Registration};
 
 pub(crate) struct Segment {
     registration: Option<Box<dyn Registration>>,
     pub(crate) keys: Option<Keys>,
+    /// Dropped before the mapping and the file.
+    _private: PrivateInChildren,
     pub(crate) mapping: Mapping,
     pub(crate) file_offset: usize,
     file: Arc<OwnedFd>,
-    owner: u32,
 }
 
 impl Segment {
@@ -25,15 +25,17 @@ impl Segment {
         registrar: Option<&dyn Registrar>,
     ) -> Result<Self, PoolError> {
         let mapping = Mapping::writable(file.as_fd(), file_offset as u64, bytes)
+            .inspect_err(|_| release(file.as_fd(), file_offset as u64, bytes))
             .map_err(|cause| PoolError::System { bytes, cause })?;
         let region = Region { start: mapping.start(), len: bytes, kind: MemoryKind::Host };
         let mut segment = Self {
             registration: None,
             keys: None,
+            // SAFETY: that is how it was mapped, and the segment keeps both for longer.
+            _private: unsafe { PrivateInChildren::new(&mapping, file.as_fd(), file_offset as u64) },
             mapping,
             file_offset,
             file: file.clone(),
-            owner: std::process::id(),
         };
         if let Some(registrar) = registrar {
             // SAFETY: `drop` ends the registration before the mapping goes.
@@ -54,11 +56,6 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         self.registration = None;
-        // A forked child shares the file, and must not wipe its parent's pages.
-        if self.owner == std::process::id() {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let (offset, len) = (self.file_offset as u64, self.mapping.size() as u64);
-            let _ = fallocate(&self.file, punch, offset, len);
-        }
+        release(self.file.as_fd(), self.file_offset as u64, self.mapping.size());
     }
 }
