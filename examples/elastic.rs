@@ -6,7 +6,9 @@
 //! ibcomm run -n 4 --keep-going target/release/examples/elastic --lose 0@20 --lose 2@45
 //! ```
 
-use anyhow::{Context, Result};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use ibcomm::{Communicator, Op};
 use rustix::process::{Signal, getpid, kill_process};
@@ -35,7 +37,13 @@ struct Model {
     weights: [f32; FEATURES],
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    error.downcast_ref().map_or(1, ibcomm::Error::code).into()
+}
+
+fn run() -> Result<()> {
     let (args, samples) = (Args::parse(), samples());
     let mut comm = Communicator::from_env()?;
     let first_rank = comm.rank();
@@ -47,6 +55,8 @@ fn main() -> Result<()> {
     };
 
     while let Err(error) = train(&mut comm, &mut model, &samples, args.steps, meet_fate) {
+        // Code 6 is trouble with a peer. Any other error would only come again.
+        ensure!(error.code() == 6, error);
         let survivors;
         (comm, survivors) = comm.shrink().with_context(|| format!("after this: {error}"))?;
         if comm.rank() == 0 {

@@ -78,10 +78,11 @@ impl Communicator {
         let operands = Operands::on_host([std::ptr::from_mut(&mut cards[..]).cast_const()]);
         // SAFETY: `cards` is left alone during the call, and any bytes are a valid card.
         unsafe { self.engine.call(Task::even(Operation::Split), Ok(operands)) }?;
-        Member::of_split(self.engine.job(), &cards, listeners)
+        let members = Card::members(&cards, self.rank());
+        Member::of_split(self.engine.job(), &cards, &members, listeners)
             .and_then(|member| Engine::new(member, self.engine.family.clone()))
             .map(|engine| Self { engine })
-            .map_err(|error| self.engine.give_up(error))
+            .map_err(|error| self.engine.give_up(error.in_split_of(&members)))
     }
 
     /// A [`split`](Self::split) that keeps all ranks, in their order.
@@ -110,6 +111,8 @@ impl Communicator {
     /// let mut comm = Communicator::from_env()?;
     /// let mut total = [0];
     /// while let Err(error) = comm.allreduce(&[1], &mut total, Op::Sum) {
+    ///     // Code 6 is trouble with a peer. Any other error would only come again.
+    ///     assert_eq!(error.code(), 6, "{error}");
     ///     let survivors;
     ///     (comm, survivors) = comm.shrink()?;
     ///     eprintln!("{error}; going on with the old ranks {survivors:?}");

@@ -92,6 +92,13 @@ impl Error {
         }
     }
 
+    /// This error of a communicator that `members` failed to make, as its parent should report it.
+    pub(crate) fn in_split_of(self, members: &[usize]) -> Self {
+        let Some(&culprit) = self.rank().and_then(|rank| members.get(rank)) else { return self };
+        let message = format!("a split failed for rank {culprit}; in the new communicator, {self}");
+        Self::new(self.kind(), message).blaming(culprit)
+    }
+
     /// What kind of thing went wrong.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

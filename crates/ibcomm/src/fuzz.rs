@@ -34,6 +34,11 @@ pub fn startup(bytes: &[u8]) {
     crate::startup::fuzz(bytes);
 }
 
+/// Valid inputs for [`startup`].
+pub fn startup_seeds() -> Vec<Vec<u8>> {
+    crate::startup::seeds()
+}
+
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;

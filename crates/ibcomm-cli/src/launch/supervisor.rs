@@ -66,10 +66,12 @@ impl Supervisor {
         self.ended.iter().any(|(_, status)| status.success())
     }
 
-    /// A rank that is still stopped when the others have finished was left behind by them.
+    /// A rank that is still stopped when the others have finished, or given up on it, is left behind.
     fn is_over(&self) -> bool {
-        self.running.is_empty()
-            || self.has_succeeded() && self.running.keys().all(|rank| self.stopped.contains(rank))
+        let has_given_up =
+            self.ended.last().is_some_and(|it| it.1.code() == Some(PEER_FAILED.into()));
+        let are_stopped = self.running.keys().all(|rank| self.stopped.contains(rank));
+        self.running.is_empty() || are_stopped && (self.has_succeeded() || has_given_up)
     }
 
     /// Waits for the job to end, and returns the rank that failed first, if one did.

@@ -60,6 +60,8 @@ fn with_keep_going_the_others_outlast_a_failure() {
     let ended = Ended::with(0, shell("-n 3 --keep-going", script).output().unwrap());
     assert!(ended.stdout == "done\n" && ended.stderr.contains("rank 1 failed"), "{ended:?}");
     assert!(lines(3, &mut shell("-n 2 --keep-going", "exit $((6 - 3 * IBCOMM_RANK))")).is_empty());
+    let script = "[ $IBCOMM_RANK = 0 ] && kill -STOP $$; exit 6";
+    assert!(lines(6, &mut shell("-n 2 --keep-going", script)).is_empty());
 }
 
 #[test]

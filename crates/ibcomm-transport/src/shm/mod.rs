@@ -10,6 +10,7 @@ pub(crate) mod fuzz;
 mod layout;
 mod outbox;
 mod process;
+mod relay;
 mod ring;
 mod system;
 
@@ -25,6 +26,7 @@ pub use self::device::{Answer, DeviceLoans, DeviceReader, Offer};
 use self::layout::Carrier;
 use self::process::PeerProcess;
 pub use self::process::can_read_own_memory;
+use self::relay::Relay;
 use self::ring::{Current, Ring};
 pub use self::system::Side;
 use self::system::{Shared, Socket};
@@ -65,6 +67,12 @@ struct Fetched {
     place: u64,
 }
 
+impl Fetched {
+    fn end(&self) -> u64 {
+        self.place + self.bytes.len() as u64
+    }
+}
+
 /// One end of a link over shared memory.
 pub struct ShmLink {
     ring: Ring,
@@ -75,6 +83,7 @@ pub struct ShmLink {
     /// The peer reads it, to know this process.
     _cookie: Box<[u8; 8]>,
     fetched: Fetched,
+    relay: Relay,
 }
 
 impl ShmLink {
@@ -100,6 +109,7 @@ impl ShmLink {
             ring: Ring::new(shared, Socket(setup.socket)),
             _cookie: cookie,
             fetched: Fetched::default(),
+            relay: Relay::new(),
         })
     }
 
@@ -149,6 +159,14 @@ impl ShmLink {
             Carrier::Pool => (self.peer_pool.resolve(current.place, len))
                 .map_err(LinkError::system("map the peer's pool"))?,
             Carrier::Process | Carrier::Device => {
+                if self.is_relayed(current)
+                    && (self.fetched.message != self.ring.received
+                        || current.place + GRAIN.min(len) as u64 > self.fetched.end())
+                    && let Some(bytes) = self.relay.ask(&mut self.ring, current)?
+                {
+                    let message = self.ring.received;
+                    self.fetched = Fetched { bytes, message, place: current.place };
+                }
                 let Fetched { bytes, message, place: from } = &self.fetched;
                 if *message != self.ring.received {
                     return Ok(None);
@@ -162,12 +180,22 @@ impl ShmLink {
         Ok(Some(ptr::slice_from_raw_parts(start, len)))
     }
 
-    /// Copies the next `len` bytes of a loan that is not mapped here.
+    fn is_relayed(&self, current: Current) -> bool {
+        self.relay.is_needed && current.carrier == Carrier::Process
+    }
+
+    /// Copies the next `len` bytes of a loan that is not mapped here, unless the system has begun
+    /// to refuse that. Returns whether it did.
     ///
     /// # Safety
     ///
     /// `to` must be writable for `len` bytes, and `current` must have that many left.
-    unsafe fn fetch(&self, current: Current, to: *mut u8, len: usize) -> Result<(), LinkError> {
+    unsafe fn fetch(
+        &mut self,
+        current: Current,
+        to: *mut u8,
+        len: usize,
+    ) -> Result<bool, LinkError> {
         let result = match (current.carrier, self.peer_process, &self.ring.device.accepted) {
             // SAFETY: the caller vouches for `to`.
             (Carrier::Process, Some(peer), _) => unsafe { peer.read(current.place, to, len) },
@@ -178,7 +206,16 @@ impl ShmLink {
             _ => Err(LinkError::Protocol("a loan of memory that this end cannot read")),
         };
         // A failing peer frees what it lent, and that is no fault of this end.
-        self.ring.confirm_loans().and(result)
+        self.ring.confirm_loans()?;
+        match result {
+            Err(why @ LinkError::System { .. }) if current.carrier == Carrier::Process => {
+                tracing::warn!("falling back to copies through shared memory: {why}");
+                self.ring.shared.mine().status.reads_process.store(0, Relaxed);
+                self.relay.is_needed = true;
+                Ok(false)
+            }
+            result => result.map(|()| true),
+        }
     }
 }
 
@@ -193,6 +230,9 @@ impl Link for ShmLink {
         if let Some((carrier, place)) = self.loan_for(message) {
             let len = message.len.min(Carrier::LONGEST);
             let ticket = self.ring.lend(message.stamp, carrier, place, len)?;
+            if let (Carrier::Process, Some(ticket)) = (carrier, ticket) {
+                self.relay.note_loan(ticket, place, len);
+            }
             return Ok(ticket.map(|ticket| Moved { len, ticket }));
         }
         // SAFETY: the caller vouches for the bytes.
@@ -201,7 +241,11 @@ impl Link for ShmLink {
     }
 
     fn send_is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError> {
-        self.ring.is_consumed(ticket)
+        let is_done = self.ring.is_consumed(ticket)?;
+        if !is_done {
+            self.relay.serve(&mut self.ring)?;
+        }
+        Ok(is_done)
     }
 
     fn flush(&mut self) -> Result<bool, LinkError> {
@@ -216,11 +260,15 @@ impl Link for ShmLink {
         let Some(current) = self.current()? else { return Ok(None) };
         if let Some(bytes) = self.at_hand(current)? {
             return Ok(Some(bytes));
+        } else if self.is_relayed(current) {
+            return Ok(None);
         }
         let mut bytes = std::mem::take(&mut self.fetched.bytes);
         bytes.resize(current.incoming.len.min(FETCH_BYTES), 0);
         // SAFETY: `bytes` is writable, and no longer than the rest of the message.
-        unsafe { self.fetch(current, bytes.as_mut_ptr(), bytes.len()) }?;
+        if !unsafe { self.fetch(current, bytes.as_mut_ptr(), bytes.len()) }? {
+            return self.view();
+        }
         self.ring.counters.copied_bytes += bytes.len() as u64;
         self.fetched = Fetched { bytes, message: self.ring.received, place: current.place };
         Ok(Some(ptr::from_ref(&self.fetched.bytes[..])))
@@ -240,9 +288,12 @@ impl Link for ShmLink {
             if current.carrier != Carrier::Pool {
                 self.ring.counters.copied_bytes += len as u64;
             }
-        } else {
-            // SAFETY: `len` is within both the target and the message.
-            unsafe { self.fetch(current, target.start, len) }?;
+        } else if self.is_relayed(current) {
+            return Ok(None);
+        // SAFETY: `len` is within both the target and the message.
+        } else if !unsafe { self.fetch(current, target.start, len) }? {
+            // SAFETY: the caller's promise still holds.
+            return unsafe { self.read(target) };
         }
         self.ring.consume(len)?;
         Ok(Some(Moved { len, ticket: DONE }))
@@ -269,6 +320,7 @@ impl Link for ShmLink {
     }
 
     fn revoke(&mut self) {
+        self.relay.revoke();
         self.ring.revoke();
     }
 

@@ -11,11 +11,12 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
 use super::layout::Half;
+use super::relay::Hatch;
 
 /// How many messages may be under way in one direction.
 pub(super) const CELLS: u64 = 64;
 
-const HALF_BYTES: usize = size_of::<Half>().next_multiple_of(4096);
+const HALF_BYTES: usize = (size_of::<Half>() + size_of::<Hatch>()).next_multiple_of(4096);
 const RING_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=1 << 20;
 /// What a rank's rings may add up to, if it talks to every rank on its host.
 const RING_BUDGET: usize = 8 << 20;
@@ -89,6 +90,13 @@ impl Shared {
     pub(super) unsafe fn fill_slot(&self, offset: usize, from: *const u8, len: usize) {
         // SAFETY: the caller vouches for both ranges.
         unsafe { ptr::copy_nonoverlapping(from, self.at(self.mine + HALF_BYTES + offset), len) };
+    }
+
+    /// This end's, and the other's.
+    #[inline]
+    pub(super) fn hatches(&self) -> [&Hatch; 2] {
+        // SAFETY: as for `half`. A hatch follows each half, and needs no more alignment.
+        [self.mine, self.theirs].map(|half| unsafe { &*self.at(half + size_of::<Half>()).cast() })
     }
 
     #[inline]

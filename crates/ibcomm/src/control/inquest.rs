@@ -1,7 +1,8 @@
 //! After a timeout: following who waits for whom, to the rank that is really behind.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
+use std::io::ErrorKind::ConnectionRefused;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,11 +13,13 @@ use tokio::time::{Instant, timeout_at};
 use super::Shared;
 use super::protocol::Request;
 use super::shrink::list;
-use super::socket::Connection;
+use super::socket::{Connection, within};
 use crate::sync::lock;
 use crate::{Error, ErrorKind};
 
-pub(crate) const LONGEST_INQUEST: Duration = Duration::from_secs(1);
+pub(crate) const LONGEST_INQUEST: Duration = Duration::from_secs(4);
+/// For one rank's answer.
+const PATIENCE: Duration = Duration::from_secs(1);
 const MOST_OPEN_QUESTIONS: usize = 64;
 
 /// A wait that has gone on for a while.
@@ -86,11 +89,13 @@ struct Trail {
     rank: usize,
     /// The ranks that have been asked. One that has not answered has no report.
     reports: BTreeMap<usize, Option<Report>>,
+    /// Those among them that had long enough to answer, and have not left.
+    mute: BTreeSet<usize>,
 }
 
 impl Trail {
     fn new(rank: usize, own: Report) -> Self {
-        Self { rank, reports: BTreeMap::from([(rank, Some(own))]) }
+        Self { rank, reports: BTreeMap::from([(rank, Some(own))]), mute: BTreeSet::new() }
     }
 
     /// Asks ever further, until it has found a rank that waits for nobody.
@@ -104,16 +109,23 @@ impl Trail {
                 if shared.job.link_to(peer).is_some() && !self.reports.contains_key(&peer) {
                     self.reports.insert(peer, None);
                     let shared = shared.clone();
-                    questions.spawn(async move {
-                        let connection = Connection::dial(&shared, peer, Request::Report).await;
-                        Some((peer, connection.ok()?.receive::<Report>().await.ok()?))
-                    });
+                    let question = async move {
+                        Connection::dial(&shared, peer, Request::Report).await?.receive().await
+                    };
+                    questions.spawn(async move { (peer, within(Some(PATIENCE), question).await) });
                 }
             }
-            let Ok(Some(answer)) = timeout_at(deadline, questions.join_next()).await else {
+            let Ok(Some(Ok((peer, answer)))) = timeout_at(deadline, questions.join_next()).await
+            else {
                 return;
             };
-            let Ok(Some((peer, report))) = answer else { continue };
+            let report: Report = match answer {
+                Ok(report) => report,
+                Err(why) => {
+                    self.mute.extend((why.kind() != ConnectionRefused).then_some(peer));
+                    continue;
+                }
+            };
             let may_be_behind = report.waits_for_nobody();
             self.reports.insert(peer, Some(report));
             if may_be_behind && self.awaited().contains_key(&peer) {
@@ -141,7 +153,10 @@ impl Trail {
                     let finished = self.report(peer).map(|report| report.finished);
                     let has_done_its_part = number.is_some() && finished >= number;
                     let is_new = peer != self.rank && !awaited.contains_key(&peer);
-                    if is_new && !has_done_its_part && self.reports.contains_key(&peer) {
+                    if is_new
+                        && !has_done_its_part
+                        && (finished.is_some() || self.mute.contains(&peer))
+                    {
                         awaited.insert(peer, waiter);
                         waiters.push(peer);
                     }

@@ -2,7 +2,9 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::pin::pin;
 use std::time::Duration;
 
 use ibcomm_bootstrap::internal::handshake::{Acceptor, CONFIRMATION_LEN, Dialer};
@@ -12,6 +14,7 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpStream, UnixStream};
@@ -36,10 +39,16 @@ pub(super) async fn within<T>(
     limit: Option<Duration>,
     work: impl Future<Output = io::Result<T>>,
 ) -> io::Result<T> {
-    match limit {
-        Some(limit) => tokio::time::timeout(limit, work).await?,
-        None => work.await,
+    const SLICES: u32 = 8;
+    let Some(limit) = limit else { return work.await };
+    let mut work = pin!(work);
+    // A job that is suspended loses only one slice.
+    for _ in 0..SLICES {
+        if let Ok(outcome) = tokio::time::timeout(limit / SLICES, &mut work).await {
+            return outcome;
+        }
     }
+    Err(io::ErrorKind::TimedOut.into())
 }
 
 impl Connection {
@@ -62,6 +71,20 @@ impl Connection {
     pub(super) fn over_tcp(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         Self::over(stream.into_std()?.into())
+    }
+
+    /// The socket is kept from forked children while it connects, too.
+    async fn connect_tcp(address: SocketAddr) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        socket.set_tcp_nodelay(true)?;
+        match socket.connect(&address.into()) {
+            Err(why) if Errno::from_io_error(&why) == Some(Errno::INPROGRESS) => {}
+            outcome => outcome?,
+        }
+        let connection = Self::over(socket.into())?;
+        drop(connection.socket.writable().await?);
+        net::sockopt::socket_error(&connection.socket)??;
+        Ok(connection)
     }
 
     /// Connects to `peer`, proves the job's secret, and makes `request`.
@@ -100,7 +123,7 @@ impl Connection {
                 Some(Errno::MFILE | Errno::NFILE) => why,
                 _ => io::Error::new(why.kind(), format!("{address}: {why}")),
             };
-            Self::over_tcp(TcpStream::connect(address).await.map_err(locate)?)?
+            Self::connect_tcp(address).await.map_err(locate)?
         };
         let (dialer, response) = Dialer::respond(&job.token, &connection.read_array().await?)
             .map_err(io::Error::other)?;
@@ -127,13 +150,19 @@ impl Connection {
     }
 
     pub(super) async fn receive<T: DeserializeOwned>(&self) -> io::Result<T> {
-        let mut body = vec![0; body_len(self.read_array().await?)?];
+        let [first] = self.read_array().await?;
+        let rest = async {
+            let [second, third, fourth] = self.read_array().await?;
+            let mut body = vec![0; body_len([first, second, third, fourth])?];
+            self.read_exact(&mut body).await.map(|()| body)
+        };
         // A connection that ends within a frame has lost some of what was said.
-        self.read_exact(&mut body).await.map_err(|why| match why.kind() {
-            io::ErrorKind::UnexpectedEof => io::ErrorKind::ConnectionReset.into(),
+        decode(&rest.await.map_err(|why| match why.kind() {
+            io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                io::ErrorKind::ConnectionAborted.into()
+            }
             _ => why,
-        })?;
-        decode(&body)
+        })?)
     }
 
     /// Writes what the socket takes at once. It works from any thread.

@@ -24,14 +24,18 @@ const KNOCK_PERIOD: Duration = Duration::from_millis(200);
 struct Neighbour {
     connection: Arc<Connection>,
     unsent: Vec<u8>,
+    /// A socket gives its error once. If a write has had it, reads see only an end.
+    failure: Option<io::ErrorKind>,
 }
 
 impl Neighbour {
     fn tell(&mut self, message: &Message) {
         self.unsent.extend(encode(message).unwrap_or_default());
-        // A broken connection is reported by the task that reads it.
-        let written = self.connection.try_write(&self.unsent).unwrap_or(0);
-        self.unsent.drain(..written);
+        match self.connection.try_write(&self.unsent).map_err(|why| why.kind()) {
+            Ok(written) => drop(self.unsent.drain(..written)),
+            Err(io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe) => {}
+            Err(failure) => _ = self.failure.get_or_insert(failure),
+        }
     }
 }
 
@@ -100,17 +104,20 @@ pub(super) fn start(shared: &Arc<Shared>) {
 }
 
 fn lose(shared: &Shared, peer: usize, why: &io::Error) {
-    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
-    let ending = match why.kind() {
-        UnexpectedEof => Ending::Closed,
-        BrokenPipe | ConnectionRefused | ConnectionReset => Ending::Reset,
-        _ => Ending::Lost,
-    };
+    use io::ErrorKind::*;
     let mut watch = lock(&shared.watch);
     // Neighbours hang up on a rank that leaves, and live on.
     if watch.is_leaving {
         return;
     }
+    let failure = watch.connected.get(&peer).and_then(|neighbour| neighbour.failure);
+    let ending = match failure.unwrap_or(why.kind()) {
+        UnexpectedEof => Ending::Closed,
+        // A Unix socket has delivered whatever was written to it.
+        ConnectionReset if shared.job.roster.same_host(shared.job.rank, peer) => Ending::Closed,
+        BrokenPipe | ConnectionAborted | ConnectionRefused | ConnectionReset => Ending::Reset,
+        _ => Ending::Lost,
+    };
     let had_met = !watch.expected.contains(&peer);
     watch.contacts.end(peer, ending);
     drop(watch);
@@ -167,7 +174,8 @@ pub(super) async fn listen(shared: &Shared, connection: Connection, peer: usize)
         if !watch.expected.remove(&peer) {
             return;
         }
-        let mut neighbour = Neighbour { connection: connection.clone(), unsent: Vec::new() };
+        let mut neighbour =
+            Neighbour { connection: connection.clone(), unsent: Vec::new(), failure: None };
         neighbour.tell(&Message::Votes(watch.ledger.votes.clone()));
         if let Some((_, from_afar)) = shared.failure.get() {
             neighbour.tell(&Message::Failed(from_afar.clone()));

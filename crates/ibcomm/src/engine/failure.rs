@@ -124,7 +124,7 @@ impl Core {
     fn await_inquest(&self, stall: &Stall) -> Error {
         let (shared, started) = (&self.control.shared, Instant::now());
         shared.hold_inquest(stall.clone(), self.patience.timeout.unwrap_or_default());
-        while started.elapsed() < 5 * LONGEST_INQUEST {
+        while started.elapsed() < 2 * LONGEST_INQUEST {
             match shared.check() {
                 Ok(()) => shared.await_news(),
                 Err(error) => return error,

@@ -32,6 +32,8 @@ use self::core::Core;
 use self::hub::Hub;
 pub(crate) use self::hub::Started;
 pub use self::mail::EAGER_BYTES;
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) use self::mail::fuzz_frame;
 pub use self::planner::DEFAULT_CHUNK_BYTES;
 pub(crate) use self::planner::{PlanOptions, out_of_order};
 use self::progress::Progress;
@@ -69,12 +71,6 @@ fn could_not_start(why: std::io::Error) -> Error {
     Error::transport(format_args!("could not start a helper thread: {why}"))
 }
 
-/// Reads a stamp as a point-to-point frame.
-#[cfg(any(test, feature = "_fuzz"))]
-pub(crate) fn fuzz_frame(stamp: ibcomm_transport::Stamp) {
-    let _ = stamp;
-}
-
 pub(crate) struct Engine {
     core: Option<Box<Core>>,
     hub: Arc<Hub>,
@@ -104,6 +100,7 @@ impl Engine {
         let (shared, started, mut failed) = (self.shared(), Instant::now(), None);
         while let Some(peer) = shared.missing_neighbour() {
             if let Err(error) = shared.check()
+                && shared.missing_neighbour() == Some(peer)
                 && (error.rank() == Some(peer)
                     || failed.get_or_insert_with(Instant::now).elapsed() >= PATIENCE_WHEN_FAILED)
             {

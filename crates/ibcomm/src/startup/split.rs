@@ -30,6 +30,14 @@ impl Card {
         };
         Ok((card, listeners))
     }
+
+    /// The ranks that have `rank`'s colour, in their new order.
+    pub(crate) fn members(cards: &[Self], rank: usize) -> Vec<usize> {
+        let mut members: Vec<_> =
+            (0..cards.len()).filter(|&old| cards[old].color == cards[rank].color).collect();
+        members.sort_by_key(|&old| cards[old].key);
+        members
+    }
 }
 
 impl Job {
@@ -60,11 +68,12 @@ impl Job {
 
 impl Member {
     /// `cards` are those of all the parent's ranks.
-    pub(crate) fn of_split(parent: &Job, cards: &[Card], mut listeners: Listeners) -> Result<Self> {
-        let color = cards[parent.rank].color;
-        let mut members: Vec<_> =
-            (0..cards.len()).filter(|&old| cards[old].color == color).collect();
-        members.sort_by_key(|&old| cards[old].key);
+    pub(crate) fn of_split(
+        parent: &Job,
+        cards: &[Card],
+        members: &[usize],
+        mut listeners: Listeners,
+    ) -> Result<Self> {
         let endpoints = members.iter().map(|&old| {
             let mut endpoints = parent.roster.endpoints(old).clone();
             endpoints.unix = u128::from_le_bytes(cards[old].unix_name);
@@ -72,7 +81,7 @@ impl Member {
             endpoints
         });
         let token = parent.token.derive(&cards[members[0]].unix_name);
-        let job = parent.of_members(&members, endpoints.collect(), token)?;
+        let job = parent.of_members(members, endpoints.collect(), token)?;
         if (0..job.size()).all(|peer| job.link_to(peer).is_none_or(|link| link == LinkKind::Shm)) {
             listeners.tcp = None;
         }

@@ -167,7 +167,7 @@ fn a_rank_that_is_leaving_does_not_take_its_neighbours_for_dead() {
             0 => fall_asleep(rank),
             1 => {
                 comm.abort_handle().abort();
-                await_signal("pid-0");
+                await_signal("drowsy 0");
                 drop(comm);
                 return wake(0);
             }
@@ -205,16 +205,21 @@ fn the_leader_may_die_while_they_agree() {
 fn fall_asleep(rank: usize) {
     let pids = std::env::var("IBCOMM_TOKEN").unwrap();
     fs::write(format!("{pids}/pid-{rank}"), process::id().to_string()).unwrap();
+    signal(&format!("drowsy {rank}"));
     raise(Signal::STOP);
 }
 
 fn wake(rank: usize) {
+    send_to_sleeper(rank, Signal::CONT);
+}
+
+fn send_to_sleeper(rank: usize, signal: Signal) {
     let pid = fs::read_to_string(format!("{}/pid-{rank}", std::env::var("IBCOMM_TOKEN").unwrap()));
     let pid = pid.unwrap();
     while !fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("(stopped)") {
         thread::yield_now();
     }
-    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), Signal::CONT).unwrap();
+    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
 }
 
 #[test]
@@ -268,6 +273,21 @@ fn half_of_the_ranks_go_on_only_with_the_lowest() {
             }
         });
     }
+}
+
+#[test]
+fn a_rank_that_is_killed_after_a_long_stop_counts_as_exited() {
+    Job::of(2).set("IBCOMM_LIVENESS", "2s").losing(0).run_bare(|rank| {
+        let comm = started();
+        meet("started", &comm);
+        if rank == 0 {
+            fall_asleep(rank);
+        }
+        let comm = failed(comm);
+        await_signal("drowsy 0");
+        send_to_sleeper(0, Signal::KILL);
+        go_on(comm, &[1]);
+    });
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! One rank's efforts to get the survivors to agree. It has no socket, and runs in virtual time too.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -41,7 +42,8 @@ enum Standing {
     Late,
     Present,
     Refusing,
-    Exited,
+    /// And whether it has been asked all the same. It may only have gone on without this rank.
+    Exited(bool),
 }
 
 pub(super) struct Election<L> {
@@ -55,8 +57,11 @@ pub(super) struct Election<L> {
     leader: Option<usize>,
     /// The ranks that a neighbour has found silent for the liveness limit.
     suspects: BTreeSet<usize>,
+    /// The ranks that still have a connection to one who has answered in this ballot.
+    watched: BTreeSet<usize>,
     has_anyone_lapsed: bool,
     short_of_votes_since: Option<Instant>,
+    ballots: usize,
 }
 
 impl<L: Line> Election<L> {
@@ -70,24 +75,22 @@ impl<L: Line> Election<L> {
             seats: vec![(Standing::Unasked, patience); size],
             leader: rank.checked_sub(1),
             suspects: BTreeSet::new(),
+            watched: BTreeSet::new(),
             has_anyone_lapsed: false,
             short_of_votes_since: None,
+            ballots: 0,
         }
     }
 
     /// Goes on until this rank's ledger has an outcome.
     pub(super) async fn run(mut self) {
-        let (mut pause, mut ballots) = (SHORTEST_PAUSE, 0);
+        let mut pause = SHORTEST_PAUSE;
         loop {
             let own = self.consider(Votes::default());
             if own.votes.decided.is_some() || !own.is_shrinking {
                 return;
             }
             if !self.has_leader().await && self.call_roll().await {
-                ballots += 1;
-                if ballots > MOST_BALLOTS {
-                    self.give_up(format!("no agreement held in {MOST_BALLOTS} tries")).await;
-                }
                 self.lead().await;
             }
             sleep(pause).await;
@@ -97,7 +100,7 @@ impl<L: Line> Election<L> {
 
     /// Following the nearest lower rank, and not the lowest, spreads the load evenly.
     async fn has_leader(&mut self) -> bool {
-        let known = self.leader.take().filter(|&peer| self.seats[peer].0 != Standing::Exited);
+        let known = self.leader.take();
         !self.canvass(known.into_iter().collect(), Motion::default(), Self::is_no_leader).await
     }
 
@@ -130,7 +133,8 @@ impl<L: Line> Election<L> {
                     || misses >= 2 && is_past(since, self.limits.silence)
             }
             Standing::Late => is_past(self.began, self.limits.lateness),
-            Standing::Present | Standing::Refusing | Standing::Exited => true,
+            Standing::Present | Standing::Refusing => true,
+            Standing::Exited(was_asked) => was_asked,
         }
     }
 
@@ -138,7 +142,17 @@ impl<L: Line> Election<L> {
     async fn lead(&mut self) {
         let round = self.consider(Votes::default()).votes.promised.round.saturating_add(1);
         let promised = Ballot { round, leader: self.rank };
-        if !self.poll(Votes { promised, ..Votes::default() }).await {
+        self.watched.clear();
+        let are_promised = self.poll(Votes { promised, ..Votes::default() }).await;
+        if are_promised && self.doubts_refusals() {
+            return;
+        }
+        self.ballots += 1;
+        if self.ballots > MOST_BALLOTS {
+            return self.give_up(format!("no agreement held in {MOST_BALLOTS} tries")).await;
+        }
+        // A rank that is leaving has taken in none of the answers.
+        if !are_promised || self.seats[self.rank].0 != Standing::Present {
             return;
         }
         if let Err(shortfall) = self.count_majority() {
@@ -176,12 +190,23 @@ impl<L: Line> Election<L> {
             && agrees(self.consider(Votes::default()).votes)
     }
 
+    /// A firewall refuses too, but then the rank's connections stay open. If one has, and has yet to
+    /// reach the liveness limit, all who refused must be asked again.
+    fn doubts_refusals(&mut self) -> bool {
+        let refusing: Vec<_> = self.ranks(|standing| standing == Standing::Refusing).collect();
+        let is_heard = |peer| self.watched.contains(peer) && !self.suspects.contains(peer);
+        let doubts = refusing.iter().any(is_heard);
+        refusing.iter().filter(|_| doubts).for_each(|&peer| self.seat(peer, Standing::Unasked));
+        doubts
+    }
+
     /// A refusal does not say what the rank did before it left. It counts as an exit only if no
     /// rank can have been passed over in a vote.
     fn count_majority(&self) -> Result<(), String> {
         let is_any_silent = self.ranks(|it| matches!(it, Standing::Silent(..))).next().is_some();
         let trusts_refusals = !self.has_anyone_lapsed && !is_any_silent;
-        let is_gone = |it| it == Standing::Exited || it == Standing::Refusing && trusts_refusals;
+        let is_gone =
+            |it| matches!(it, Standing::Exited(_)) || it == Standing::Refusing && trusts_refusals;
         let entitled: Vec<_> = self.ranks(|standing| !is_gone(standing)).collect();
         let (present, absent): (Vec<usize>, Vec<usize>) =
             entitled.iter().partition(|&&peer| self.seats[peer].0 == Standing::Present);
@@ -212,9 +237,12 @@ impl<L: Line> Election<L> {
         motion: Motion,
         goes_on: impl Fn(&mut Self, usize, Option<Votes>) -> bool,
     ) -> bool {
-        let (mut peers, mut questions) = (peers.into_iter(), JoinSet::new());
+        let (mut peers, mut questions) = (VecDeque::from(peers), JoinSet::new());
+        let mut room = MOST_OPEN_QUESTIONS;
         loop {
-            for peer in peers.by_ref().take(MOST_OPEN_QUESTIONS - questions.len()) {
+            while questions.len() < room
+                && let Some(peer) = peers.pop_front()
+            {
                 let question = self.line.clone().ask(peer, motion.clone());
                 let (asked, question) = (Instant::now(), timeout(self.patience(peer), question));
                 questions.spawn(async move { (peer, asked, question.await) });
@@ -228,6 +256,11 @@ impl<L: Line> Election<L> {
                     self.line.consider(&answer.votes.clone().into());
                     self.note_answer(peer, &answer);
                     Some(answer.votes)
+                }
+                Err(why) if Errno::from_io_error(&why) == Some(Errno::MFILE) && room > 1 => {
+                    room = questions.len().max(1);
+                    peers.push_front(peer);
+                    continue;
                 }
                 Err(why) => {
                     self.note_miss(peer, asked, why.kind());
@@ -260,7 +293,13 @@ impl<L: Line> Election<L> {
 
     fn note_answer(&mut self, peer: usize, answer: &Answer) {
         self.seat(peer, if answer.is_shrinking { Standing::Present } else { Standing::Late });
-        answer.exited.iter().for_each(|&gone| self.seat(gone, Standing::Exited));
+        for &gone in &answer.exited {
+            if let Some((known, _)) = self.seats.get_mut(gone) {
+                *known =
+                    Standing::Exited(matches!(known, Standing::Refusing | Standing::Exited(true)));
+            }
+        }
+        self.watched.extend(&answer.watched);
         self.suspects.remove(&peer);
         self.suspects.extend(&answer.silent);
         self.has_anyone_lapsed |= answer.has_lapsed;
@@ -285,8 +324,7 @@ impl<L: Line> Election<L> {
     }
 
     fn seat(&mut self, peer: usize, standing: Standing) {
-        if let Some((known, _)) = self.seats.get_mut(peer).filter(|it| it.0 != Standing::Exited) {
-            *known = standing;
-        }
+        let known = &mut self.seats[peer].0;
+        *known = if let Standing::Exited(_) = known { Standing::Exited(true) } else { standing };
     }
 }

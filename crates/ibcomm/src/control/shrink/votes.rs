@@ -62,7 +62,9 @@ pub(in crate::control) struct Answer {
     pub(super) is_shrinking: bool,
     /// The neighbours that it has seen exit. Its votes include their last.
     pub(super) exited: Vec<usize>,
-    /// The neighbours that have been silent for the liveness limit.
+    /// The neighbours that it has not seen go.
+    pub(super) watched: Vec<usize>,
+    /// Those of them that have been silent for the liveness limit.
     pub(super) silent: Vec<usize>,
     /// Whether it has been out of touch, so that others may have gone on without it.
     pub(super) has_lapsed: bool,
@@ -97,6 +99,7 @@ impl Ledger {
             votes: self.votes.clone(),
             is_shrinking: self.is_shrinking && self.stalemate.is_none(),
             exited: contacts.exited().collect(),
+            watched: contacts.neighbours().collect(),
             silent: contacts.silent().collect(),
             has_lapsed: contacts.has_lapsed(),
         }

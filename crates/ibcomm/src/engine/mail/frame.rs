@@ -69,6 +69,16 @@ impl Frame {
     }
 }
 
+/// Reads any stamp as a frame.
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) fn fuzz_frame(stamp: Stamp) {
+    let Some((frame, freed)) = Frame::of(stamp) else { return };
+    assert_eq!(Frame::of(frame.stamp(freed)), Some((frame, freed)));
+    if let Frame::Eager(envelope) | Frame::Announce(envelope) = frame {
+        assert!(envelope.cost() >= envelope.bytes as u64 && !envelope.to_string().is_empty());
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

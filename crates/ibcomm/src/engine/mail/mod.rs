@@ -15,6 +15,8 @@ use ibcomm_transport::internal::{Exchange, PeerFault};
 use ibcomm_transport::{LinkError, Stamp};
 
 pub(super) use self::frame::Envelope;
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) use self::frame::fuzz_frame;
 use self::inbox::Inbox;
 use self::outbox::Outbox;
 use super::completion::{Notice, Notices};
@@ -41,7 +43,7 @@ impl Envelope {
     }
 
     fn cost(&self) -> u64 {
-        OVERHEAD + self.bytes as u64
+        OVERHEAD.saturating_add(self.bytes as u64)
     }
 }
 
