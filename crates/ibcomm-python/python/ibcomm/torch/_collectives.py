@@ -1,0 +1,271 @@
+"""PyTorch's calls, as the library's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._errors import UnsupportedError
+from .._native import Engine
+from ._staging import Outputs, is_plain, joined, readable
+from ._work import Completer, Work
+
+# A call's name and arguments, for the engine.
+Call = tuple[str, *tuple[object, ...]]
+Tensors = Sequence[Tensor]
+
+_PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
+_OPS = {
+    dist.ReduceOp.SUM.value: "sum",
+    dist.ReduceOp.AVG.value: "avg",
+    dist.ReduceOp.PRODUCT.value: "prod",
+    dist.ReduceOp.MIN.value: "min",
+    dist.ReduceOp.MAX.value: "max",
+    dist.ReduceOp.BAND.value: "and",
+    dist.ReduceOp.BOR.value: "or",
+    dist.ReduceOp.BXOR.value: "xor",
+}
+
+
+def _contribution(tensor: Tensor, opts: Any) -> tuple[Tensor, str | None]:
+    """What this rank adds to a reduction, and the library's name for the operation."""
+    if opts is None:
+        return readable(tensor), "sum"
+    op = getattr(opts, "reduceOp", opts)
+    code = int(getattr(op, "op", op))
+    if code != _PREMUL_SUM:
+        return readable(tensor), _OPS.get(code)
+    _, factor = op.__getstate__()
+    return readable((tensor.detach() * factor).to(tensor.dtype)), "sum"
+
+
+def _counts(tensors: Tensors) -> list[int] | None:
+    counts = [tensor.numel() for tensor in tensors]
+    return counts if len(set(counts)) > 1 else None
+
+
+class Collectives(dist.ProcessGroup):
+    """Each method has the arguments of the C++ one. Where two names mean one, both are here."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.rank, engine.size)
+        self._engine, self._completer = engine, Completer()
+        self._done = Work([], [], self._completer)
+        self._delivering: list[Work] = []
+        self._batch: list[Work] | None = None
+
+    def _run(self, calls: list[Call], outputs: Outputs, opts: Any) -> Work:
+        if not getattr(opts, "asyncOp", True):
+            for call in calls:
+                self._engine.call(*call)
+            if outputs.copies:
+                outputs.deliver()
+            return self._done
+        requests = [self._engine.start(*call) for call in calls]
+        finish = outputs.deliver_for_any_stream if outputs.copies else None
+        work = Work(requests, outputs.tensors, self._completer, finish)
+        if finish is not None:
+            # The results must arrive even if nobody waits, and before a later barrier ends.
+            work.get_future()
+            if calls[0][0] != "recv":
+                self._delivering = [it for it in self._delivering if not it.is_completed()] + [work]
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _only(self, name: str, items: Any) -> Any:
+        if isinstance(items, Tensor):
+            return items
+        if len(items) != 1:
+            self._engine.refuse(name, f"{name} takes one tensor a process, not {len(items)}")
+        return items[0]
+
+    def _one_a_rank(self, name: str, tensors: Tensors, count: int | None = None) -> Tensors:
+        if len(tensors) != self._engine.size:
+            self._engine.refuse(name, f"there are {len(tensors)} tensors for {self.size()} ranks")
+        if count is not None and any(tensor.numel() != count for tensor in tensors):
+            self._engine.refuse(name, f"each tensor of the list must have {count} elements")
+        return tensors
+
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
+        # The blocking call on an ordinary tensor is most of what small reductions cost.
+        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
+            tensor, op = tensors[0], _OPS.get(int(opts.reduceOp.op))
+            if op is not None and is_plain(tensor):
+                self._engine.call("allreduce", tensor, None, op)
+                return self._done
+        return self.allreduce_coalesced([self._only("allreduce", tensors)], opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        outputs = Outputs()
+        calls: list[Call] = []
+        for tensor in tensors:
+            data, op = _contribution(tensor, opts)
+            calls.append(("allreduce", outputs.updated(tensor, data), None, op))
+        return self._run(calls, outputs, opts)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        outputs, tensor = Outputs(), self._only("reduce", tensors)
+        data, op = _contribution(tensor, opts)
+        outputs.updated(tensor, data if opts.rootRank == self._engine.rank else tensor)
+        return self._run([("reduce", data, None, op, opts.rootRank)], outputs, opts)
+
+    def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
+        outputs, tensor = Outputs(), self._only("broadcast", tensors)
+        root = getattr(opts, "rootRank", opts)
+        if root == self._engine.rank:
+            data = readable(outputs.updated(tensor, tensor))
+        else:
+            data = outputs.written(tensor)
+        return self._run([("broadcast", data, None, root)], outputs, opts)
+
+    def allgather(self, lists: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
+        parts, tensor = self._only("allgather", lists), self._only("allgather", tensors)
+        return self._allgather_lists([parts], [tensor], opts)
+
+    def allgather_coalesced(
+        self, lists: Sequence[Tensors], tensors: Tensors, opts: Any = None
+    ) -> Work:
+        if any(len(of_rank) != len(tensors) for of_rank in self._one_a_rank("allgather", lists)):
+            self._engine.refuse("allgather", "each rank's list must have a tensor for each input")
+        return self._allgather_lists(list(zip(*lists)), tensors, opts)
+
+    def _allgather_lists(self, lists: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
+        outputs = Outputs()
+        calls: list[Call] = []
+        for parts, tensor in zip(lists, tensors):
+            whole = outputs.parts(self._one_a_rank("allgather", parts))
+            calls.append(("allgather", readable(tensor), whole, _counts(parts)))
+        return self._run(calls, outputs, opts)
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [input], opts)
+
+    def all_gather_single_coalesced(self, wholes: Tensors, parts: Tensors, opts: Any = None) -> Work:
+        outputs, rank, size = Outputs(), self._engine.rank, self._engine.size
+        calls: list[Call] = []
+        for whole, part in zip(wholes, map(readable, parts), strict=True):
+            # FSDP's input already lies in its place in the output.
+            if (
+                is_plain(whole)
+                and part.data_ptr() == whole.data_ptr() + rank * part.nbytes
+                and (whole.dtype, whole.nbytes) == (part.dtype, size * part.nbytes)
+            ):
+                calls.append(("allgather", outputs.updated(whole)))
+            else:
+                calls.append(("allgather", part, outputs.written(whole, part)))
+        return self._run(calls, outputs, opts)
+
+    def reduce_scatter(self, tensors: Tensors, lists: Sequence[Tensors], opts: Any = None) -> Work:
+        name, outputs = "reduce_scatter", Outputs()
+        parts = self._one_a_rank(name, self._only(name, lists))
+        whole, op = _contribution(joined(parts), opts)
+        part = outputs.written(self._only(name, tensors))
+        return self._run([(name, whole, part, op, _counts(parts))], outputs, opts)
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, parts: Tensors, wholes: Tensors, opts: Any = None
+    ) -> Work:
+        outputs = Outputs()
+        calls: list[Call] = []
+        for part, whole in zip(parts, wholes, strict=True):
+            data, op = _contribution(whole, opts)
+            calls.append(("reduce_scatter", data, outputs.written(part, data), op))
+        return self._run(calls, outputs, opts)
+
+    def gather(self, lists: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
+        outputs, part, whole = Outputs(), readable(self._only("gather", tensors)), None
+        if opts.rootRank == self._engine.rank:
+            parts = self._one_a_rank("gather", self._only("gather", lists), part.numel())
+            whole = outputs.parts(parts)
+        return self._run([("gather", part, whole, opts.rootRank)], outputs, opts)
+
+    def scatter(self, tensors: Tensors, lists: Sequence[Tensors], opts: Any) -> Work:
+        outputs, whole = Outputs(), None
+        part = outputs.written(self._only("scatter", tensors))
+        if opts.rootRank == self._engine.rank:
+            whole = joined(self._one_a_rank("scatter", self._only("scatter", lists), part.numel()))
+        return self._run([("scatter", whole, part, opts.rootRank)], outputs, opts)
+
+    def alltoall(self, received: Tensors, sent: Tensors, opts: Any = None) -> Work:
+        outputs = Outputs()
+        counts = [
+            [tensor.numel() for tensor in self._one_a_rank("alltoall", tensors)]
+            for tensors in (sent, received)
+        ]
+        call = ("alltoall", joined(sent), outputs.parts(received), *counts)
+        return self._run([call], outputs, opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_rows: Sequence[int],
+        input_rows: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        outputs, size, data = Outputs(), self._engine.size, readable(input)
+        counts = [
+            [count * math.prod(tensor.shape[1:]) for count in rows] or [tensor.numel() // size] * size
+            for tensor, rows in ((input, input_rows), (output, output_rows))
+        ]
+        # Whether all parts are equal is more than one rank can know.
+        return self._run([("alltoall", data, outputs.written(output, data), *counts)], outputs, opts)
+
+    def barrier(self, opts: Any = None) -> Work:
+        earlier, self._delivering = self._delivering, []
+
+        def finish() -> None:
+            for work in earlier:
+                work.wait()
+
+        limit = getattr(opts, "timeout", opts)
+        limit = limit if limit is not None and limit.total_seconds() > 0 else None
+        is_blocking = not getattr(opts, "asyncOp", True)
+        if is_blocking and limit is None:
+            self._engine.call("barrier")
+            finish()
+            return self._done
+        work = Work([self._engine.start("barrier")], [], self._completer, finish)
+        if is_blocking:
+            work.wait(limit)
+        return work
+
+    def send(self, tensors: Tensors, dest: int, tag: int = 0) -> Work:
+        outputs, tensor = Outputs(), self._only("send", tensors)
+        data = readable(outputs.updated(tensor, tensor))
+        return self._run([("send", data, None, dest, tag)], outputs, None)
+
+    def recv(self, tensors: Tensors, source: int, tag: int = 0) -> Work:
+        outputs = Outputs()
+        data = outputs.written(self._only("recv", tensors))
+        return self._run([("recv", data, None, source, tag)], outputs, None)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        raise UnsupportedError("ibcomm cannot receive from any rank: give `src`")
+
+    def _start_coalescing(self, device: object) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: object) -> Work:
+        works, self._batch = self._batch or [], None
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+
+        requests = [request for work in works for request in work.requests]
+        return Work(requests, [], self._completer, finish)
+
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single

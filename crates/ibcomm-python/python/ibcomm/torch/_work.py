@@ -1,0 +1,125 @@
+"""Calls that have been started, as PyTorch sees them."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .._errors import Error, make
+from .._native import Endings, Request
+
+_POLL_PERIOD = 0.0002
+_STOP = 0
+
+
+class Completer:
+    """A thread that acts on the ends of calls. The library's own threads never take the GIL."""
+
+    def __init__(self) -> None:
+        self._endings = Endings()
+        self._keys = itertools.count(_STOP + 1)
+        self._actions: dict[int, Callable[[], None]] = {}
+        self._thread = threading.Thread(target=self._run, name="ibcomm-futures", daemon=True)
+        self._thread.start()
+
+    def after(self, requests: list[Request], action: Callable[[], None]) -> None:
+        """Runs `action` once all have ended: at once if they have."""
+        # A callback may wait for the future of a call of its own, and nobody else could end that.
+        is_callback = threading.current_thread() is self._thread
+        self._after([] if is_callback else requests, action)
+
+    def _after(self, requests: list[Request], action: Callable[[], None]) -> None:
+        for place, request in enumerate(requests):
+            if not request.test():
+                key, rest = next(self._keys), requests[place + 1 :]
+                self._actions[key] = lambda rest=rest: self._after(rest, action)  # type: ignore[misc]
+                request.watch(self._endings, key)
+                return
+        action()
+
+    def _run(self) -> None:
+        while (key := self._endings.next()) != _STOP:
+            self._actions.pop(key)()
+
+    def stop(self) -> None:
+        """Call it once all requests have ended."""
+        if self._thread.is_alive():
+            self._endings.post(_STOP)
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+
+class Work(dist.Work):
+    """Once `wait` has returned, the results are complete, for any stream."""
+
+    def __init__(
+        self,
+        requests: list[Request],
+        results: list[torch.Tensor],
+        completer: Completer,
+        finish: Callable[[], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self.requests = requests
+        self._results, self._completer, self._finish = results, completer, finish
+        self._lock = threading.RLock()
+        self._future: torch.futures.Future[list[torch.Tensor]] | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            deadline = time.monotonic() + timeout.total_seconds()
+            while not all(request.test() for request in self.requests):
+                if time.monotonic() >= deadline:
+                    raise make("Timeout", f"the call has not ended within {timeout}, and goes on")
+                time.sleep(_POLL_PERIOD)
+        for request in self.requests:
+            request.wait()
+        if self._finish is not None:
+            with self._lock:
+                if self._finish is not None:
+                    self._finish()
+                    self._finish = None
+        return True
+
+    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        with self._lock:
+            if self._future is not None:
+                return self._future
+            devices = {tensor.device for tensor in self._results if tensor.is_cuda}
+            ended = torch.futures.Future(devices=list(devices))
+            # C++ takes the exception of `set_exception` for a result, but not that of a callback.
+            self._future = ended.then(lambda _: self.result())
+        self._completer.after(self.requests, lambda: ended.set_result(None))
+        return self._future
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._results
+
+    def is_completed(self) -> bool:
+        has_ended = all(request.test() for request in self.requests)
+        if has_ended:
+            self.exception()
+        return has_ended
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Error | None:
+        try:
+            if all(request.test() for request in self.requests):
+                self.wait()
+        except Error as error:
+            return error
+        return None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
