@@ -7,6 +7,7 @@ use std::{fs, thread};
 use ibcomm::{Communicator, ErrorKind};
 use rustix::process::{Resource, getrlimit};
 
+use crate::mpi::HEADER;
 use crate::progress;
 
 /// The calls that earn a start-up back, roughly.
@@ -90,7 +91,6 @@ impl Twin {
         let Self { comm, calls, lease } = self;
         ledger().wasted_starts += usize::from(calls < CALLS_WORTH_A_START.into());
         let close = move || {
-            progress::keep_this_thread_out_of_mpi();
             // Any other error has been reported, or concerns no call.
             if let Some(error) = comm.close().err().filter(|it| it.kind() == ErrorKind::Mismatch) {
                 tracing::warn!("closing a communicator: {error}");
@@ -98,14 +98,19 @@ impl Twin {
             drop(lease);
         };
         // With no thread to be had it is dropped here, which waits a second at most.
-        let _ = thread::Builder::new().name("ibcomm-close".into()).spawn(close);
+        let thread = thread::Builder::new().name("ibcomm-close".into());
+        let _ = progress::without_mpi(|| thread.spawn(|| progress::without_mpi(close)));
     }
 }
 
 /// Waits until all communicators have closed, and returns how many there ever were.
-pub fn await_closings() -> usize {
+///
+/// # Safety
+/// This thread may call MPI.
+pub unsafe fn await_closings() -> usize {
     while ledger().communicators > 0 {
-        progress::poke();
+        // SAFETY: the caller's promise.
+        unsafe { progress::poke(HEADER.comm_world) };
         thread::sleep(Duration::from_micros(200));
     }
     ledger().starts

@@ -81,14 +81,14 @@ const struct {
   size_t datatype_count;
   void *in_place;
   MPI_Status *status_ignore;
-  MPI_Comm comm_null, comm_self;
+  MPI_Comm comm_null, comm_self, comm_world;
   MPI_Datatype datatype_null, byte;
   MPI_Op sum, prod, min, max, band, bor, bxor;
   int err_other, max_error_string;
 } ibcomm_mpi_header = {
     datatypes, sizeof datatypes / sizeof *datatypes,
     MPI_IN_PLACE, MPI_STATUS_IGNORE,
-    MPI_COMM_NULL, MPI_COMM_SELF,
+    MPI_COMM_NULL, MPI_COMM_SELF, MPI_COMM_WORLD,
     MPI_DATATYPE_NULL, MPI_BYTE,
     MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR,
     MPI_ERR_OTHER, MPI_MAX_ERROR_STRING,

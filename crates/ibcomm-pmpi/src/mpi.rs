@@ -44,6 +44,7 @@ pub struct Header {
     pub status_ignore: *mut c_void,
     pub comm_null: Handle,
     pub comm_self: Handle,
+    pub comm_world: Handle,
     pub datatype_null: Handle,
     pub byte: Handle,
     /// Sum, product, least, greatest, and the bitwise and, or and exclusive or.

@@ -93,8 +93,10 @@ pub unsafe fn finish() {
     }
     log::start();
     // SAFETY: the caller's promise.
-    unsafe { attribute::end_all() };
-    let communicators = budget::await_closings();
+    let communicators = unsafe {
+        attribute::end_all();
+        budget::await_closings()
+    };
     let (served, passed) = (SERVED.load(Relaxed), PASSED.load(Relaxed));
     tracing::info!(
         "process {} served {served} calls on {communicators} communicators, and passed {passed} to the MPI",

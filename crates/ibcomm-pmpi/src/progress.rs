@@ -3,30 +3,49 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
-use crate::mpi::{self, HEADER};
+use crate::mpi::{self, HEADER, Handle};
 
 /// The highest tags that every MPI supports.
 const UNLIKELY_TAGS: RangeInclusive<c_int> = 32_760..=32_767;
 
+/// A probe may move only one fragment of a long message, and costs little when there is none.
+const MOST_PROBES: usize = 64;
+/// An MPI may yield the CPU in each probe.
+const LONGEST_POKE: Duration = Duration::from_micros(200);
+
 thread_local! {
-    static IS_OURS: Cell<bool> = const { Cell::new(false) };
+    static IS_OFF: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Makes [`poke`] do nothing on this thread, which the program does not know of.
-pub fn keep_this_thread_out_of_mpi() {
-    IS_OURS.set(true);
+/// Makes [`poke`] do nothing during `work`: its thread is ibcomm's, or its communicator is gone.
+pub fn without_mpi<T>(work: impl FnOnce() -> T) -> T {
+    IS_OFF.set(true);
+    let result = work();
+    IS_OFF.set(false);
+    result
 }
 
 /// A probe drives MPI's progress only if it finds nothing, so this one looks where the program
-/// has hardly left a message: from this process to itself, with a rare tag.
-pub fn poke() {
-    for tag in UNLIKELY_TAGS.filter(|_| !IS_OURS.get()) {
-        let mut found = 0;
-        // SAFETY: the program's threads get here only from inside an MPI call. A probe takes no
-        // message.
-        unsafe { mpi::PMPI_Iprobe(0, tag, HEADER.comm_self, &mut found, HEADER.status_ignore) };
-        if found == 0 {
+/// has hardly left a message: from this process to itself, with a rare tag. `MPI_COMM_SELF` would
+/// not do, since MPICH makes no progress for a communicator of one.
+///
+/// # Safety
+/// Unless it is inside [`without_mpi`], this thread may call MPI, and `comm` is alive.
+pub unsafe fn poke(comm: Handle) {
+    if IS_OFF.get() {
+        return;
+    }
+    let (started, mut rank, mut tags) = (Instant::now(), 0, UNLIKELY_TAGS.peekable());
+    // SAFETY: the caller's promise.
+    unsafe { mpi::PMPI_Comm_rank(comm, &mut rank) };
+    for _ in 0..MOST_PROBES {
+        let (Some(&tag), mut found) = (tags.peek(), 0) else { return };
+        // SAFETY: the caller's promise. A probe takes no message.
+        unsafe { mpi::PMPI_Iprobe(rank, tag, comm, &mut found, HEADER.status_ignore) };
+        tags.next_if(|_| found != 0);
+        if started.elapsed() >= LONGEST_POKE {
             return;
         }
     }

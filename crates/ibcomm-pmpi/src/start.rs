@@ -93,7 +93,10 @@ fn decide(settings: &Settings, ranks: &Ranks, is_first: bool) -> Result<Outcome,
         return Ok(Outcome::Later);
     }
 
-    let mut builder = Communicator::builder().bootstrap(ranks.clone()).wait_hook(progress::poke);
+    let handle = ranks.comm;
+    // SAFETY: ibcomm waits only inside a call on this communicator, or while it closes.
+    let hook = move || unsafe { progress::poke(handle) };
+    let mut builder = Communicator::builder().bootstrap(ranks.clone()).wait_hook(hook);
     builder = builder.timeout(settings.timeout).liveness(settings.liveness);
     if !settings.names_transport {
         let verbs = (!is_one_host).then_some(LinkKind::Verbs);

@@ -67,12 +67,13 @@ static int class_of(int code) {
 }
 
 // The MPI refuses the call itself, with the class that it would have given anyway.
-#define REFUSED(call)                                              \
-  do {                                                             \
-    int expected = class_of(P##call), errors = raised;             \
-    long before = passed;                                          \
-    CHECK(expected != MPI_SUCCESS && class_of(call) == expected);  \
-    CHECK(passed == before + 1 && raised == errors + 1);           \
+#define REFUSED(call)                                                   \
+  do {                                                                  \
+    int errors = raised, result = class_of(P##call);                    \
+    int class = class_of(last_code);                                    \
+    long before = passed;                                               \
+    CHECK(class_of(call) == result && class_of(last_code) == class);    \
+    CHECK(passed == before + 1 && raised == errors + 2);                \
   } while (0)
 
 static void what_is_wrong(void) {

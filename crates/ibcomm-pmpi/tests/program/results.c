@@ -145,6 +145,9 @@ static void other_bindings(void) {
     CHECK(passed == before);
     CHECK(*out == (collective == REDUCE && rank != root ? 1 : collective < BLOCKS ? size : size * (rank + 1)));
   }
+  void (*barrier)(MPI_Fint *, MPI_Fint *) = dlsym(RTLD_DEFAULT, "mpi_barrier_f08_");
+  MPI_Fint world = MPI_Comm_c2f(WORLD), error = -1;
+  SERVED(rank == 0 ? (barrier(&world, &error), error) : MPI_Barrier(WORLD));
 }
 
 // Rank 1 reaches the barrier only once rank 0, which is in it, has moved its message.
