@@ -38,8 +38,10 @@ fn parse_time(text: &str) -> Result<Duration> {
 /// Runs every target even if one fails, so that one run shows all that there is to fix.
 pub fn run(args: &Args) -> Result<()> {
     let program = build()?;
-    let listed = process::read(Command::new(&program).env_remove("IBCOMM_FUZZ_TARGET"))?;
-    let known: Vec<_> = listed.lines().map(str::to_owned).collect();
+    // Its errors are only libFuzzer's warnings that there is no sanitizer.
+    let listing = Command::new(&program).env_remove("IBCOMM_FUZZ_TARGET").output()?;
+    ensure!(listing.status.success(), "{}", String::from_utf8_lossy(&listing.stderr));
+    let known: Vec<_> = String::from_utf8(listing.stdout)?.lines().map(str::to_owned).collect();
     let targets = if args.targets.is_empty() { &known } else { &args.targets };
     for target in targets {
         ensure!(known.contains(target), "no target `{target}`; there are {}", known.join(", "));

@@ -133,6 +133,9 @@ impl fmt::Display for RequestError {
                  network, and on RoCE that the GIDs reach each other (`ping`), that the switches \
                  pass the path MTU, and that the traffic class is lossless"
             }
+            status::IBV_WC_WR_FLUSH_ERR => {
+                "; its queue pair is in the error state: see `dmesg` for faults of the adapter"
+            }
             status::IBV_WC_LOC_PROT_ERR => "; its memory is not registered under its key",
             status::IBV_WC_REM_ACCESS_ERR => "; the peer's memory is not registered for it",
             _ => "",

@@ -16,8 +16,8 @@ use crate::{Choice, CompletionQueue, Gid, LinkLayer, ProtectionDomain, Request, 
 
 /// A packet is sent again after 4.096 µs × 2¹⁷, about half a second.
 const ACK_TIMEOUT: u8 = 17;
-/// The most that the field holds. A silent peer fails a request after about four seconds.
-const RETRIES: u8 = 7;
+/// A silent peer fails a request after about four seconds. Soft-RoCE takes seven to mean for ever.
+const RETRIES: u8 = 6;
 /// Seven means for ever: a peer that has posted no receive is only late.
 const NOT_READY_RETRIES: u8 = 7;
 /// The code for a pause of 0.64 ms between those tries.

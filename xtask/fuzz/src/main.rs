@@ -17,9 +17,9 @@ struct Target(&'static str, fn(&[u8]), fn() -> Vec<Vec<u8>>);
 
 const TARGETS: &[Target] = &[
     Target("handshake", bootstrap::handshake, zeros),
-    Target("rendezvous", bootstrap::rendezvous, zeros),
-    Target("startup", engine::startup, zeros),
-    Target("control", engine::control, zeros),
+    Target("rendezvous", bootstrap::rendezvous, framed_variants),
+    Target("startup", engine::startup, engine::startup_seeds),
+    Target("control", engine::control, variants),
     Target("stamp", engine::stamp, zeros),
     Target("mail", engine::mail, zeros),
     Target("shm", transport::shm, transport::shm_seeds),
@@ -34,6 +34,17 @@ const TARGETS: &[Target] = &[
 /// In these formats a zero is a valid tag, number or length.
 fn zeros() -> Vec<Vec<u8>> {
     [24, 64, 256].map(|len| vec![0; len]).into()
+}
+
+/// Each variant of an enum in postcard's format, with as many zeros as its fields may need.
+fn variants() -> Vec<Vec<u8>> {
+    let variant = |tag| [0, 1, 3, 32].map(|zeros| [vec![tag], vec![0; zeros]].concat());
+    (0..8).flat_map(variant).collect()
+}
+
+fn framed_variants() -> Vec<Vec<u8>> {
+    let frame = |body: &Vec<u8>| [&(body.len() as u32).to_le_bytes(), &body[..]].concat();
+    variants().iter().map(frame).collect()
 }
 
 /// The chosen entry point, after its seeds have been written to `IBCOMM_FUZZ_CORPUS`.

@@ -44,7 +44,7 @@ pub struct Args {
     /// Make each run this many times, since no seed fixes the timing
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     repeat: u16,
-    /// How many runs at once [default: two for each CPU; in a guest, 2]
+    /// How many runs at once [default: two for each CPU; in a guest, one]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     jobs: Option<u16>,
     /// Only these faults
@@ -82,7 +82,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
     let (started, next) = (Instant::now(), AtomicU64::new(0));
     let (repeat, total) = (u64::from(args.repeat), u64::from(args.runs) * u64::from(args.repeat));
-    let default_jobs = if args.in_guest { 2 } else { 2 * thread::available_parallelism()?.get() };
+    let default_jobs = if args.in_guest { 1 } else { 2 * thread::available_parallelism()?.get() };
     let (mut report, mut repeats) = (Report::default(), Vec::new());
     thread::scope(|scope| {
         let (sender, outcomes) = mpsc::channel();

@@ -76,7 +76,7 @@ impl Scenario {
         let memory =
             if choice.u8(..5) == 0 { pick(choice, &menu.memories) } else { menu.memories[0] };
 
-        let size = dice.usize(2..=6);
+        let size = dice.usize(2..=if menu.is_emulated { 3 } else { 6 });
         let host_count = if link == Link::Hosts { dice.usize(2..=size.min(3)) } else { 1 };
         let mut hosts: Vec<_> = (0..size)
             .map(|rank| if rank < host_count { rank } else { dice.usize(..host_count) })
@@ -135,7 +135,7 @@ impl Scenario {
         let steps = dice.usize(6..20);
         let sizes = [4 << 10, 256 << 10, 1 << 20, 4 << 20];
         let most_bytes =
-            pick(dice, &sizes[usize::from(fault == Scale)..if menu.is_emulated { 3 } else { 4 }]);
+            pick(dice, &sizes[usize::from(fault == Scale)..if menu.is_emulated { 2 } else { 4 }]);
         let at = (!at_start_up).then(|| dice.usize(..steps));
         let all_act = fault == Strangers || (fault == Signals && dice.bool());
         let longest_delay = Duration::from_millis(if at_start_up { 60 } else { 30 }) * slowness;

@@ -150,7 +150,7 @@ fn endings(merged: &Merged) -> Vec<String> {
                 Some(last) => {
                     let since = latest.map_or("it made no call".to_owned(), |latest| {
                         let verb = match latest.end {
-                            Some(_) if latest.has_succeeded => "it last finished",
+                            Some(_) if latest.has_succeeded => "its trace ends after",
                             Some(_) => "it failed in",
                             None => "its trace ends in",
                         };

@@ -204,7 +204,8 @@ fn without_a_shared_call_the_wall_clock_decides() {
 #[test]
 fn a_hung_job_shows_who_never_arrived_and_so_does_its_failure() {
     let folder = Folder::new();
-    let never = "never arrived at call 2, allreduce(1 i32, sum); it last finished call 1, barrier";
+    let never =
+        "never arrived at call 2, allreduce(1 i32, sum); its trace ends after call 1, barrier";
     folder.job(|mut comm, _| {
         comm.barrier().unwrap();
         if comm.rank() < 2 {

@@ -21,7 +21,9 @@ pub fn tcp(bytes: &[u8]) {
     let (mut link, mut peer) = (TcpLink::over(socket.into()), Some(peer));
     // An odd number of them, so that each byte gets every role.
     let mut paces = pace[1..].iter().map(|&byte| usize::from(byte)).cycle();
-    let mut amount = || paces.next().map_or(0, |pace| 1 + pace * pace / 4);
+    // Only a short stream goes byte by byte, or each input would take thousands of system calls.
+    let least = 1 + stream.len() / 64;
+    let mut amount = || paces.next().map_or(0, |pace| least + pace * pace / 4);
     let (mut unsent, mut unread, mut left) = (stream, stream, None::<Incoming>);
     let error = loop {
         let in_place = pace[0] >> (unread.len() % 8) & 1 == 1;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use ibcomm_verbs::{
     CompletionChannel, CompletionQueue, Completions, Endpoint, Operation, QueuePair, Remote,
-    Request, Service, Span, VerbsError,
+    Request, RequestError, Service, Span, VerbsError,
 };
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -28,8 +28,12 @@ const RECEIVE: u64 = 0;
 const RECEIVE_BATCH: usize = 16;
 /// The most RDMA reads in flight.
 pub(super) const MAX_READS: usize = 16;
-/// The longest wait for the peer's adapter to acknowledge the last writes, or for ours to flush.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The longest wait for the peer's adapter to acknowledge the last writes.
+const LONGEST_LINGER: Duration = Duration::from_secs(2);
+/// The longest wait for this end's adapter to flush.
+const LONGEST_DRAIN: Duration = Duration::from_secs(1);
+/// How often an end that sleeps checks that the peer's adapter still answers.
+const PROBE_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(super) struct Depths {
@@ -103,6 +107,13 @@ pub(super) struct Connection {
     last_write: u64,
     receives: usize,
     ending: Option<Ending>,
+    /// The failed request that caused any others, as far as is known.
+    failure: Option<RequestError>,
+    next_probe: Instant,
+    /// Set once the farewell is posted.
+    linger_until: Option<Instant>,
+    /// Set once the queue pair has been stopped.
+    drain_until: Option<Instant>,
     pub counters: LinkCounters,
 }
 
@@ -122,6 +133,10 @@ impl Connection {
             last_write: 0,
             receives,
             ending: None,
+            failure: None,
+            next_probe: Instant::now() + PROBE_PERIOD,
+            linger_until: None,
+            drain_until: None,
             counters: LinkCounters::default(),
         }
     }
@@ -244,7 +259,6 @@ impl Connection {
 
     /// Empties the completion queue, and returns the failure that caused any others.
     fn collect(&mut self) -> Result<(), Arc<dyn Error + Send + Sync>> {
-        let mut failure = None::<ibcomm_verbs::RequestError>;
         loop {
             let batch = self.queues.completions.poll(&mut self.room);
             let batch = batch.map_err(|error| Arc::new(error) as Arc<dyn Error + Send + Sync>)?;
@@ -261,14 +275,14 @@ impl Connection {
                         self.notices.push_back(completion.immediate().unwrap_or(u32::MAX));
                     }
                     Ok(()) => self.completed = id,
-                    Err(error) if failure.is_none_or(|first| first.is_flush()) => {
-                        failure = Some(error);
+                    Err(error) if self.failure.is_none_or(|first| first.is_flush()) => {
+                        self.failure = Some(error);
                     }
                     Err(_) => {}
                 }
             }
             if batch.len() < Completions::CAPACITY {
-                return failure.map_or(Ok(()), |failure| Err(Arc::new(failure)));
+                return self.failure.map_or(Ok(()), |failure| Err(Arc::new(failure)));
             }
         }
     }
@@ -276,6 +290,22 @@ impl Connection {
     pub fn arm(&mut self) {
         if let Err(error) = self.queues.completions.arm() {
             self.fail(Arc::new(error));
+        }
+    }
+
+    /// Writes no bytes to the peer now and then, which its adapter acknowledges by itself.
+    ///
+    /// Only a request can find out that the network is cut or the peer's queue pair has failed. The
+    /// peer's own may fail unseen, since a send does not wait for its acknowledgement.
+    pub fn probe(&mut self) {
+        let now = Instant::now();
+        if now >= self.next_probe && self.signalled.is_empty() && self.has_room() {
+            self.next_probe = now + PROBE_PERIOD;
+            // The counters are of what calls cost.
+            let counters = self.counters;
+            // SAFETY: it names no memory.
+            unsafe { self.post(Operation::Write(self.peer_slots), &[], Mode::Signalled) };
+            self.counters = counters;
         }
     }
 
@@ -310,40 +340,73 @@ impl Connection {
     #[cold]
     fn fail(&mut self, cause: Arc<dyn Error + Send + Sync>) {
         self.end(self.socket_ending().unwrap_or(Ending::Fault(cause)));
+        // The receives may be flushed before the request that was at fault completes.
+        if let Some(Ending::Fault(cause)) = &mut self.ending
+            && let Some(failure) = self.failure.filter(|failure| !failure.is_flush())
+        {
+            *cause = Arc::new(failure);
+        }
+    }
+
+    /// Moves the queue pair to the error state, without waiting for its requests to be flushed.
+    fn stop(&mut self, ending: Ending) -> Instant {
+        self.ending.get_or_insert(ending);
+        *self.drain_until.get_or_insert_with(|| {
+            let flushes = self.queues.pair.as_mut().is_some_and(|pair| pair.fail().is_ok());
+            Instant::now() + if flushes { LONGEST_DRAIN } else { Duration::ZERO }
+        })
     }
 
     /// Stops the queue pair, and takes in all that reached it. The adapter then neither serves the
     /// peer nor touches any memory.
     fn end(&mut self, ending: Ending) {
-        self.ending.get_or_insert(ending);
-        if self.queues.pair.as_mut().is_some_and(|pair| pair.fail().is_ok()) {
-            let deadline = Instant::now() + PATIENCE;
-            while (self.receives > 0 || !self.signalled.is_empty()) && Instant::now() < deadline {
-                // Failures are what is expected now.
-                let _ = self.collect();
+        let deadline = self.stop(ending);
+        while self.queues.pair.is_some() {
+            // Failures are what is expected now.
+            let _ = self.collect();
+            if (self.receives == 0 && self.signalled.is_empty()) || Instant::now() >= deadline {
+                // Soundness rests on this, not on the flush: the driver returns only once the
+                // adapter has let go of the queue pair, or has itself been reset or removed.
+                self.queues.pair = None;
+            } else {
                 thread::yield_now();
             }
         }
-        // This holds even if the adapter never flushed.
-        self.queues.pair = None;
+    }
+
+    /// Does the part of [`close`](Self::close) that needs no waiting, and starts its clocks.
+    pub fn begin_close(&mut self, credits: usize, may_linger: bool) {
+        if !may_linger {
+            self.hang_up();
+        } else if !self.has_ended()
+            && self.linger_until.is_none()
+            && (credits > 0 || !self.has_completed(self.last_write))
+        {
+            self.write_credits(credits, Mode::Signalled);
+            self.linger_until = Some(Instant::now() + LONGEST_LINGER);
+        }
     }
 
     /// Returns the last `credits`, lets what was written arrive, and ends the connection.
     ///
     /// Waiting here is what lets a send return without waiting for its acknowledgement.
     pub fn close(&mut self, credits: usize) {
-        if !self.has_ended() && (credits > 0 || !self.has_completed(self.last_write)) {
-            self.write_credits(credits, Mode::Signalled);
-            self.linger();
+        self.begin_close(credits, true);
+        if let Some(deadline) = self.linger_until.filter(|_| !self.has_ended()) {
+            self.linger(deadline);
         }
-        // Duplicates of the socket may stay open, so closing it would not tell the peer.
-        let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
+        self.hang_up();
         self.end(Ending::Gone);
         self.notices.clear();
     }
 
-    fn linger(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+    fn hang_up(&mut self) {
+        // Duplicates of the socket may stay open, so closing it would not tell the peer.
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Write);
+        self.stop(Ending::Gone);
+    }
+
+    fn linger(&mut self, deadline: Instant) {
         loop {
             self.arm();
             self.poll();

@@ -7,7 +7,7 @@ use ibcomm_verbs::{Remote, Span};
 
 use super::connection::{Connection, MAX_READS};
 use super::memory::{BOUNCE_SLOT, BOUNCE_SLOTS};
-use super::wire::{HEADER, Header, Kind, Loan, Notice, RING, frame_size};
+use super::wire::{Frame, HEADER, Notice, RING};
 use crate::{DONE, GRAIN, Incoming, LinkError, Moved, Stamp, Target};
 
 /// Credits for this much of the ring don't wait for a frame to ride on. Two thirds of it always
@@ -84,19 +84,13 @@ impl Inbox {
         if self.messages.len() + self.taken.len() + self.owed.frames >= self.window {
             return Err(LinkError::Protocol("more frames than it had credits for"));
         }
-        let place = connection.memory().slots.at(notice.offset);
-        // SAFETY: a notice's offset is aligned, and leaves room for a header and a loan.
-        let header = unsafe { place.cast::<Header>().read_volatile() };
-        let len = notice.bounded(header.len)?;
-        let (source, body) = if notice.kind == Kind::Loan {
-            // SAFETY: as for the header.
-            let loan = unsafe { place.add(HEADER).cast::<Loan>().read_volatile() };
-            (Source::Loan(Remote { address: loan.address, key: loan.key }), size_of::<Loan>())
-        } else {
-            (Source::Slot(notice.offset + HEADER), len)
-        };
-        let frame_size = frame_size(body);
-        self.messages.push_back(Message { stamp: header.stamp, source, len, frame_size });
+        // SAFETY: the notice was decoded, and these are the slots.
+        let frame = unsafe { notice.frame(connection.memory().slots.at(0)) };
+        let Frame { stamp, len, loan, size } = frame?;
+        let source = loan.map_or(Source::Slot(notice.offset + HEADER), |loan| {
+            Source::Loan(Remote { address: loan.address, key: loan.key })
+        });
+        self.messages.push_back(Message { stamp, source, len, frame_size: size });
         Ok(())
     }
 

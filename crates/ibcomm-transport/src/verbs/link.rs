@@ -137,6 +137,7 @@ impl Link for VerbsLink {
 
     fn arm(&mut self) -> Result<(), LinkError> {
         self.connection.arm();
+        self.connection.probe();
         // A loan whose read has just finished must not wait for the end of the sleep.
         self.progress()
     }
@@ -148,6 +149,10 @@ impl Link for VerbsLink {
     fn disarm(&mut self) -> Result<(), LinkError> {
         self.connection.disarm();
         self.progress()
+    }
+
+    fn begin_revoke(&mut self, may_linger: bool) {
+        self.connection.begin_close(self.inbox.take_credits(), may_linger);
     }
 
     fn revoke(&mut self) {

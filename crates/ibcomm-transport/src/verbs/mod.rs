@@ -10,8 +10,8 @@ mod link;
 mod memory;
 mod outbox;
 mod port;
-mod setup;
-mod wire;
+pub(crate) mod setup;
+pub(crate) mod wire;
 
 pub use link::VerbsLink;
 pub use port::{Fabric, Port, PortRequest, describe_devices};

@@ -41,6 +41,9 @@ pub fn what_was_flushed_outlives_the_sender(kind: Kind) {
             let (mut near, mut far) = kind.pair();
             (0..count).for_each(|_| near.tell(&mut far, Message::plain(len)));
             finish(&mut [&mut near]).unwrap();
+            if notices_first {
+                near.link.begin_revoke(true);
+            }
             drop(near);
             if notices_first {
                 far.link.arm().unwrap();

@@ -35,9 +35,17 @@ impl Adapter {
         if !settings.allows(LinkKind::Verbs) || !(is_named || is_needed) {
             return Ok(None);
         }
-        match Self::open(rank, ranks, settings) {
+        let opened = Self::open(rank, ranks, settings).and_then(|adapter| {
             // Without a peer to reach, registering the pool would only cost locked memory.
-            Ok(adapter) => Ok(is_needed.then_some(adapter)),
+            if !is_needed {
+                return Ok(None);
+            }
+            // Links open later, when it is too late to fall back, so one is tried out now.
+            adapter.prepare().map_err(Error::transport)?;
+            Ok(Some(adapter))
+        });
+        match opened {
+            Ok(adapter) => Ok(adapter),
             Err(error) if is_named => Err(Error::new(
                 error.kind(),
                 format_args!("IBCOMM_TRANSPORT names verbs, but {error}"),

@@ -48,11 +48,12 @@ impl Listeners {
         let me = &ranks[rank];
         let peers =
             || ranks.iter().enumerate().filter(|&(peer, _)| peer != rank).map(|(_, peer)| peer);
-        let tcp = if peers().any(|peer| peer.host != me.host) {
-            let reached_at = reached_at
-                .filter(|address| settings.interface.is_empty() && !address.is_loopback());
-            Some(listen_tcp(reached_at.map_or_else(|| outward_address(me, ranks), Ok)?)?)
-        } else if me.allows_tcp && peers().any(|peer| !me.shares_memory_with(peer)) {
+        let tcp = if peers().any(|peer| peer.host.network() != me.host.network()) {
+            let reached_at = reached_at.filter(|_| settings.interface.is_empty());
+            Some(listen_tcp(outward_address(me, ranks, reached_at)?)?)
+        } else if peers()
+            .any(|peer| peer.host != me.host || (me.allows_tcp && !me.shares_memory_with(peer)))
+        {
             Some(
                 listen_tcp(Ipv4Addr::LOCALHOST.into())
                     .or_else(|_| listen_tcp(Ipv6Addr::LOCALHOST.into()))?,
@@ -82,11 +83,18 @@ impl Listeners {
     }
 }
 
-fn outward_address(me: &Identity, ranks: &[Identity]) -> Result<IpAddr> {
-    let mut seen = HashSet::from([me.host]);
+pub(super) fn outward_address(
+    me: &Identity,
+    ranks: &[Identity],
+    reached_at: Option<IpAddr>,
+) -> Result<IpAddr> {
+    if let Some(address) = reached_at.filter(|address| !address.is_loopback()) {
+        return Ok(address);
+    }
+    let mut seen = HashSet::from([me.host.network()]);
     let others: Vec<_> = ranks
         .iter()
-        .filter(|rank| seen.insert(rank.host))
+        .filter(|rank| seen.insert(rank.host.network()))
         .map(|rank| &rank.interfaces[..])
         .collect();
     choose_address(&me.interfaces, &others).ok_or_else(|| {

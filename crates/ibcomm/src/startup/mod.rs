@@ -3,34 +3,37 @@
 //! A rank that cannot go on sends its error in place of its record, so that all fail alike.
 
 mod adapter;
+mod files;
+#[cfg(any(test, feature = "_fuzz"))]
+mod fuzz;
 mod listen;
+mod record;
 mod roster;
 mod split;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ibcomm_bootstrap::internal::{HostId, host_name, interfaces};
+use ibcomm_bootstrap::internal::{HostId, Preferences, host_name, interfaces};
 use ibcomm_bootstrap::{Bootstrap, Token, WaitHook};
 use ibcomm_collectives::Collective;
 use ibcomm_pool::Pool;
 use ibcomm_transport::LinkKind;
 use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::thread::{CpuSet, sched_getaffinity};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 pub(crate) use self::adapter::Adapter;
+#[cfg(any(test, feature = "_fuzz"))]
+pub(crate) use self::fuzz::{fuzz, seeds};
 pub(crate) use self::listen::{Listeners, unix_address};
+use self::record::{Hello, Record, check_agreement, decode_all, encode};
 pub(crate) use self::roster::Roster;
 use self::roster::{Endpoints, Identity};
 pub(crate) use self::split::Card;
 use crate::engine::out_of_order;
 use crate::settings::{DEFAULT_TIMEOUT, Settings};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
-/// Ranks of one job must run the same release: plans and messages may change between any two.
-const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// How long a rank that already knows that it will fail waits to tell the others.
 const PATIENCE_WHEN_FAILING: Duration = Duration::from_secs(5);
 
@@ -63,13 +66,6 @@ pub(crate) struct Member {
     pub(crate) listeners: Listeners,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Hello {
-    identity: Identity,
-    shared_settings: Vec<String>,
-    nonce: [u8; 32],
-}
-
 struct Meeting<'a> {
     bootstrap: &'a mut dyn Bootstrap,
     hooks: &'a mut [WaitHook],
@@ -77,9 +73,9 @@ struct Meeting<'a> {
 }
 
 impl Meeting<'_> {
-    fn gather<T: Serialize + DeserializeOwned>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
-        let limit = if mine.is_ok() { self.timeout } else { Some(PATIENCE_WHEN_FAILING) };
-        let record = postcard::to_allocvec(&(VERSION, &mine)).map_err(Error::transport)?;
+    fn gather<T: Record>(&mut self, mine: Result<T>) -> Result<Vec<T>> {
+        let patience = mine.is_err().then_some(PATIENCE_WHEN_FAILING);
+        let (limit, record) = (self.timeout.into_iter().chain(patience).min(), encode(&mine)?);
         let mut waiting = || self.hooks.iter_mut().for_each(|hook| hook());
         let records = self.bootstrap.allgather(
             &record,
@@ -87,28 +83,18 @@ impl Meeting<'_> {
             &mut waiting,
         );
         mine?;
-        let (records, size) = (records?, self.bootstrap.size());
+        let size = self.bootstrap.size();
+        let records = records.map_err(|error| match self.bootstrap.culprit() {
+            Some(rank) if rank < size => Error::from(error).blaming(rank),
+            _ => Error::from(error),
+        })?;
         if records.len() != size || records.get(self.bootstrap.rank()) != Some(&record) {
             return Err(Error::invalid(
                 "the bootstrap did not return one record per rank, in rank order",
             ));
         }
-        records.iter().enumerate().map(|(rank, record)| decode(rank, record)).collect()
+        decode_all(&records)
     }
-}
-
-fn decode<T: DeserializeOwned>(rank: usize, record: &[u8]) -> Result<T> {
-    let garbled =
-        |why| Error::transport(format_args!("rank {rank}'s start-up record is garbled: {why}"));
-    let (version, rest): (&str, _) = postcard::take_from_bytes(record).map_err(garbled)?;
-    if version != VERSION {
-        let message = format!("rank {rank} runs ibcomm {version}, but this rank runs {VERSION}");
-        return Err(Error::new(ErrorKind::Mismatch, message));
-    }
-    let outcome: Result<T> = postcard::from_bytes(rest).map_err(garbled)?;
-    outcome.map_err(|error| {
-        Error::new(error.kind(), format_args!("rank {rank} could not start: {error}")).blaming(rank)
-    })
 }
 
 pub(crate) fn join(
@@ -116,11 +102,18 @@ pub(crate) fn join(
     settings: Result<Settings>,
     hooks: &mut [WaitHook],
 ) -> Result<Member> {
-    let rank = bootstrap.rank();
+    let (rank, size) = (bootstrap.rank(), bootstrap.size());
+    if let Ok(Settings { liveness, interface, .. }) = &settings {
+        bootstrap.prefer(Preferences { liveness: *liveness, interfaces: interface.clone() });
+    }
     let timeout = settings.as_ref().map_or(Some(DEFAULT_TIMEOUT), |settings| settings.timeout);
     let mut meeting = Meeting { bootstrap, hooks, timeout };
 
-    let hellos = meeting.gather(settings.as_ref().map_err(Error::clone).and_then(introduce))?;
+    let hello = settings.as_ref().map_err(Error::clone).and_then(|settings| {
+        files::check_room(size)?;
+        introduce(settings)
+    });
+    let hellos = meeting.gather(hello)?;
     let settings = settings?;
     check_agreement(&hellos)?;
     let token =
@@ -128,6 +121,8 @@ pub(crate) fn join(
     let identities: Vec<Identity> = hellos.into_iter().map(|hello| hello.identity).collect();
 
     let resources = (|| -> Result<_> {
+        // Again, since the bootstrap has taken some.
+        files::check_room(size)?;
         let adapter = Adapter::open_if_needed(rank, &identities, &settings)?;
         let listeners =
             Listeners::bind(rank, &identities, &settings, meeting.bootstrap.local_address())?;
@@ -165,7 +160,8 @@ pub(crate) fn join(
 
 fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    getrandom(&mut bytes, GetRandomFlags::empty())
+    // Up to 256 bytes come whole, but a signal may end the wait for entropy just after boot.
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .map_err(|why| Error::transport(format_args!("could not get random bytes: {why}")))?;
     Ok(bytes)
 }
@@ -192,18 +188,6 @@ fn introduce(settings: &Settings) -> Result<Hello> {
         allows_tcp: settings.allows(LinkKind::Tcp),
     };
     Ok(Hello { identity, shared_settings: settings.shared(), nonce: random()? })
-}
-
-fn check_agreement(hellos: &[Hello]) -> Result<()> {
-    for (rank, hello) in hellos.iter().enumerate() {
-        let mut pairs = hellos[0].shared_settings.iter().zip(&hello.shared_settings);
-        if let Some((first, other)) = pairs.find(|(first, other)| first != other) {
-            let message =
-                format!("settings differ: rank 0 has {first}, but rank {rank} has {other}");
-            return Err(Error::new(ErrorKind::Mismatch, message));
-        }
-    }
-    Ok(())
 }
 
 fn make_pool(settings: &Settings, adapter: Option<&Adapter>) -> Result<Pool> {

@@ -54,8 +54,9 @@ impl Row {
         let mut next = self.unfinished.pop_front();
         while let Some((_, step)) = next {
             let ts = step.ts.max(self.free_from);
-            sink.push(Event { phase: Phase::Whole { dur: now.saturating_sub(ts) }, ts, ..step });
-            self.free_from = now;
+            // Perfetto would nest slices of no length in each other.
+            self.free_from = now.max(ts + 1);
+            sink.push(Event { phase: Phase::Whole { dur: self.free_from - ts }, ts, ..step });
             next = self.unfinished.pop_front_if(|(ticket, _)| *ticket == 0);
         }
     }
@@ -188,7 +189,7 @@ impl Timeline {
         let (row, open) = &mut self.messages[index];
         *open = Some((name, peer));
         let args = Args::Message { peer, tag, bytes, memory: memory(is_on_device) };
-        self.sink.push(begin(Category::Message, name, row.tid, ts, args));
+        self.sink.push(begin(Category::Message, name, row.tid, ts.max(row.free_from), args));
         Subject::Message(index)
     }
 
@@ -199,7 +200,7 @@ impl Timeline {
             && let (row, open) = &mut self.messages[index]
             && let Some((name, _)) = open.take()
         {
-            self.sink.push(end(Category::Message, name, row.tid, now));
+            self.sink.push(end(Category::Message, name, row.tid, now.max(row.free_from)));
             self.free_rows.insert(index);
         }
     }
@@ -264,6 +265,7 @@ impl Timeline {
                 row.finish(sink, now);
             }
         }
+        let now = self.messages.iter().fold(now, |now, (row, _)| now.max(row.free_from));
         let collective = self.collective.map(|(name, _)| (Category::Collective, name, self.calls));
         let messages = self
             .messages

@@ -25,11 +25,13 @@ pub struct Job {
     /// For one rank, or for all.
     variables: Vec<(Option<usize>, String, String)>,
     victim: Option<usize>,
+    /// By rank, a program and its first arguments.
+    wrappers: Vec<Vec<String>>,
 }
 
 impl Job {
     pub fn of(ranks: usize) -> Self {
-        Self { ranks, variables: Vec::new(), victim: None }
+        Self { ranks, variables: Vec::new(), victim: None, wrappers: Vec::new() }
     }
 
     pub fn set(mut self, name: &str, value: impl ToString) -> Self {
@@ -45,6 +47,11 @@ impl Job {
     /// `rank` will kill or stop itself.
     pub fn losing(self, rank: usize) -> Self {
         Self { victim: Some(rank), ..self }
+    }
+
+    /// Starts each rank through the command that `wrapper` gives for it, such as `nsenter …`.
+    pub fn wrapped(self, wrapper: impl Fn(usize) -> Vec<String>) -> Self {
+        Self { wrappers: (0..self.ranks).map(wrapper).collect(), ..self }
     }
 
     /// Gives `body` a communicator, and closes that afterwards.
@@ -64,7 +71,7 @@ impl Job {
             Err(_) => self.launch(&job),
             Ok(own) if own != job => Vec::new(),
             Ok(_) => {
-                tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+                tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).init();
                 let rank = env::var("IBCOMM_RANK").unwrap().parse().unwrap();
                 body(rank);
                 signal(&format!("passed-{rank}"));
@@ -104,7 +111,10 @@ impl Job {
     fn spawn(&self, job: &str, rank: usize, directory: &Path) -> Child {
         let log = File::create(directory.join(format!("log-{rank}"))).unwrap();
         let variables = self.variables.iter().filter(|(on, ..)| on.is_none_or(|on| on == rank));
-        Command::new(env::current_exe().unwrap())
+        let wrapper = self.wrappers.get(rank).into_iter().flatten().map(PathBuf::from);
+        let mut words = wrapper.chain([env::current_exe().unwrap()]);
+        Command::new(words.next().unwrap())
+            .args(words)
             .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
             .env(JOB, job)
             .env(DIRECTORY, directory)

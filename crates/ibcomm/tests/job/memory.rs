@@ -157,6 +157,12 @@ pub enum Host {
     Either,
 }
 
+impl Host {
+    pub fn is_pooled(self, rank: usize) -> bool {
+        matches!((self, rank % 2), (Self::Buffers, _) | (Self::Either, 1))
+    }
+}
+
 fn on_host<T: Element>(
     comm: &mut Communicator,
     order: &Order<'_>,
@@ -177,7 +183,7 @@ impl Memory for Host {
         order: &Order<'_>,
         [input, output]: [&mut [T]; 2],
     ) -> Result<()> {
-        if matches!((self, comm.rank() % 2), (Self::Slices, _) | (Self::Either, 0)) {
+        if !self.is_pooled(comm.rank()) {
             return on_host(comm, order, input, output);
         }
         let (mut from, mut to) = (comm.alloc(input.len())?, comm.alloc(output.len())?);

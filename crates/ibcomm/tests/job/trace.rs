@@ -63,6 +63,7 @@ impl Trace {
                 match event["ph"].as_str().unwrap() {
                     "B" => open.push(event),
                     "E" => assert_eq!(open.pop().unwrap()["name"], event["name"]),
+                    "X" if event["cat"] == "step" => assert!(nanoseconds("dur") > 0, "{event}"),
                     _ => {}
                 }
             }

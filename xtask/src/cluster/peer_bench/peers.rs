@@ -38,17 +38,25 @@ pub fn prefix(folder: &str) -> Result<PathBuf> {
     Ok(folders::cache()?.join("peers").join(folder))
 }
 
+/// The variables with which the probe finds the MPI of `mpicc`. The blank ones would outrank it.
+pub fn choosing_wrapper(mpicc: &Path) -> Vec<(&'static str, OsString)> {
+    vec![("MPICC", mpicc.into()), ("MPI_PKG_CONFIG", "".into()), ("CRAY_MPICH_DIR", "".into())]
+}
+
 /// The machine's own MPI, and those that `setup` has installed.
 pub fn installed() -> Result<Vec<Peer>> {
     let mut peers = Vec::from_iter(Peer::probe(Vec::new()));
     for folder in ["openmpi5", "mpich", "intel"] {
         let prefix = prefix(folder)?;
-        let mut variables = vec![("MPICC", prefix.join("bin/mpicc").into())];
-        // These would outrank the wrapper.
-        variables.extend(["MPI_PKG_CONFIG", "CRAY_MPICH_DIR"].map(|name| (name, "".into())));
+        let mut variables = choosing_wrapper(&prefix.join("bin/mpicc"));
+        // conda-forge's wrappers name compilers that are not installed.
+        variables.extend(["OMPI_CC", "MPICH_CC"].map(|name| (name, "cc".into())));
+        variables.extend(["OMPI_FC", "MPICH_FC"].map(|name| (name, "gfortran".into())));
         if folder == "intel" {
             variables.push(("PATH", process::prepended("PATH", &[prefix.join("bin")])?));
-            variables.push(("FI_PROVIDER_PATH", prefix.join("lib").into()));
+            let lib = prefix.join("lib");
+            variables.push(("LD_LIBRARY_PATH", process::prepended("LD_LIBRARY_PATH", &[&lib])?));
+            variables.push(("FI_PROVIDER_PATH", lib.into()));
             variables.push(("I_MPI_ROOT", prefix.into()));
         }
         peers.extend(Peer::probe(variables));
@@ -110,15 +118,12 @@ impl Peer {
         })
     }
 
-    /// One of its compiler wrappers, such as `mpicc`, around this machine's compiler.
+    /// One of its compiler wrappers, such as `mpicc`.
     pub fn compiler(&self, name: &str) -> Command {
         let mpicc = self.mpi.wrapper().unwrap_or(Path::new("mpicc"));
         let suffix = mpicc.extension().unwrap_or_default();
         let mut wrapper = Command::new(mpicc.with_file_name(name).with_extension(suffix));
         wrapper.envs(self.variables.clone());
-        // conda-forge's wrappers name compilers that are not installed.
-        wrapper.envs(["OMPI_CC", "MPICH_CC"].map(|name| (name, "cc")));
-        wrapper.envs(["OMPI_FC", "MPICH_FC"].map(|name| (name, "gfortran")));
         wrapper.arg(format!("-Wl,-rpath,{}", self.mpi.library().display()));
         wrapper
     }

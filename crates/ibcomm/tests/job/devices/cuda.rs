@@ -1,6 +1,7 @@
 //! CUDA memory, on a GPU or against the stand-in for its driver.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::mpsc;
 
 use ibcomm::cuda::cust::memory::{AsyncCopyDestination, DeviceBuffer, LockedBuffer};
 use ibcomm::cuda::cust::prelude::{CopyDestination, Stream, StreamFlags};
@@ -12,6 +13,35 @@ use crate::matrix::{self, every_call};
 use crate::memory::{Call, Memory};
 
 super::test_device!(cuda);
+
+// Not for OpenCL too: they stage alike, and compiling a kernel takes an emulated host minutes.
+crate::failures::test_setup!(
+    #[cfg(feature = "verbs")]
+    only over_verbs,
+    crate::verbs::setup(Session::of).filter(|_| Session::exists()),
+    check_shrinking
+);
+
+impl super::Stall for Session {
+    fn hold(&self) -> Box<dyn FnOnce() + Send> {
+        use ibcomm::cuda::cust::sys;
+        unsafe extern "C" fn wait(gate: *mut c_void) {
+            // SAFETY: `hold` leaked this box, for this one call.
+            let _ = unsafe { Box::<mpsc::Receiver<()>>::from_raw(gate.cast()) }.recv();
+        }
+        let _context = ibcomm::cuda::cust::quick_init().unwrap();
+        let (key, gate) = mpsc::channel::<()>();
+        let gate = Box::into_raw(Box::new(gate)).cast();
+        // SAFETY: the stream is live, and the callback takes the box.
+        let code = unsafe { sys::cuLaunchHostFunc(self.stream().as_inner(), Some(wait), gate) };
+        assert_eq!(code, sys::CUresult::CUDA_SUCCESS);
+        Box::new(move || drop(key))
+    }
+
+    fn closed_imports() -> Option<u64> {
+        count(c"ipc_closes")
+    }
+}
 
 /// One of the stand-in's counters, which a real driver does not have.
 fn count(name: &CStr) -> Option<u64> {

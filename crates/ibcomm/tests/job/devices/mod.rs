@@ -2,12 +2,15 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+mod failures;
 #[cfg(feature = "opencl")]
 mod opencl;
 
 use ibcomm::{Communicator, ErrorKind, Op, bf16};
 
+use self::failures::a_failure_is_reported_while_the_stream_is_busy;
 use crate::data::{assert_same_bits, reduced, wild};
+use crate::failures::{Arrays, Setup};
 use crate::harness::{Job, assert_fails};
 use crate::matrix::{self, each_algorithm, every_call};
 use crate::memory::{Call, Host, Memory};
@@ -16,12 +19,35 @@ use crate::programs::program;
 
 const WORK_MEMORY: &str = "IBCOMM_WORK_GPU_MEMORY_SIZE";
 
-trait Device: Memory {
+trait Device: Arrays + Stall {
     /// The device of this rank.
     fn of(rank: usize) -> Self;
 
     /// Whether there is one. If not, the test is skipped.
     fn exists() -> bool;
+}
+
+/// What keeps a device, or a call, waiting.
+trait Stall {
+    /// Holds the stream's later work back until the result is called.
+    fn hold(&self) -> Box<dyn FnOnce() + Send>;
+
+    /// How often this process has closed a peer's memory, which may wait for the whole device.
+    fn closed_imports() -> Option<u64> {
+        None
+    }
+}
+
+fn setup<D: Device>(job: fn(usize) -> Job) -> Option<Setup<D>> {
+    D::exists().then_some(Setup { job, memory: D::of, long: 300_000 })
+}
+
+fn over_shm(ranks: usize) -> Job {
+    Job::of(ranks).set(WORK_MEMORY, "4M")
+}
+
+fn over_tcp(ranks: usize) -> Job {
+    over_shm(ranks).set("IBCOMM_TRANSPORT", "tcp")
 }
 
 /// Makes `$module`'s session a [`Device`], and a test of each of this module's checks.
@@ -63,6 +89,42 @@ macro_rules! test_device {
                 Ok(self.download(&to, output)?)
             }
         }
+
+        struct OnDevice<'a>(&'a Session, ibcomm::$module::Memory<u32>);
+
+        impl crate::failures::Array for OnDevice<'_> {
+            fn fill(&mut self, value: u32) {
+                let values = vec![value; self.1.len()];
+                self.0.upload(&mut self.1, &values).unwrap();
+            }
+
+            fn values(&self) -> Vec<u32> {
+                let mut values = vec![0; self.1.len()];
+                self.0.download(&self.1, &mut values).map(|()| values).unwrap()
+            }
+
+            fn make(
+                &mut self,
+                comm: &mut ibcomm::Communicator,
+                flow: crate::failures::Flow,
+                meanwhile: Option<&dyn Fn()>,
+            ) -> ibcomm::Result<()> {
+                crate::failures::make_flow!(comm.on(self.0.stream()), &mut self.1, flow, meanwhile)
+            }
+        }
+
+        impl crate::failures::Arrays for Session {
+            fn array(&self, _: &ibcomm::Communicator, len: usize) -> Box<dyn crate::failures::Array + '_> {
+                Box::new(OnDevice(self, self.alloc(len).unwrap()))
+            }
+        }
+
+        crate::failures::test_setup!(
+            over_shared_memory,
+            crate::devices::setup::<Session>(crate::devices::over_shm),
+            check_reader_that_outsleeps_its_lender
+        );
+        crate::failures::test_setup!(over_tcp, crate::devices::setup::<Session>(crate::devices::over_tcp));
 
         #[test]
         fn a_warm_call_takes_no_more_memory() {
@@ -119,6 +181,7 @@ macro_rules! test_device {
             random_programs,
             more_sources_than_one_kernel_takes,
             a_rank_that_is_killed_is_named,
+            a_failure_is_reported_while_the_stream_is_busy,
             work_memory_that_cannot_be_had_is_an_error,
         );
     };
@@ -156,7 +219,7 @@ fn every_call_over_tcp<D: Device>() {
 #[cfg(feature = "verbs")]
 fn every_call_over_verbs<D: Device>() {
     if let Some(job) = crate::verbs::job(2) {
-        every_call_in::<D>(job.set(WORK_MEMORY, "8M"), 300 << 10);
+        every_call_in::<D>(job, 300 << 10);
     }
 }
 

@@ -1,21 +1,38 @@
 //! Jobs over a verbs device, which may be Soft-RoCE.
 
+mod driver;
+mod faults;
+
 use ibcomm::{Communicator, ErrorKind, LinkKind, Op, bf16};
 
+use crate::failures::{Setup, test_setup};
 use crate::harness::{Job, assert_fails, is_rank, skip};
 use crate::matrix::{self, each_algorithm, every_call, peers};
 use crate::memory::Host;
 
+/// More `u32` than a link's slots hold.
+const LONG: usize = 120_000;
+
+/// Whether there is a device. If not, the test is skipped.
+fn exists() -> bool {
+    let open = || Communicator::builder().transport([LinkKind::Verbs]).build();
+    is_rank() || open().map_err(|why| skip("verbs", why)).is_ok()
+}
+
+fn over_verbs(ranks: usize) -> Job {
+    Job::of(ranks).set("IBCOMM_TRANSPORT", "verbs").set("IBCOMM_WORK_GPU_MEMORY_SIZE", "8M")
+}
+
 /// A job whose ranks use only verbs, if there is a device.
 pub fn job(ranks: usize) -> Option<Job> {
-    if !is_rank()
-        && let Err(why) = Communicator::builder().transport([LinkKind::Verbs]).build()
-    {
-        skip("verbs", why);
-        return None;
-    }
-    Some(Job::of(ranks).set("IBCOMM_TRANSPORT", "verbs"))
+    exists().then(|| over_verbs(ranks))
 }
+
+pub fn setup<M>(memory: fn(usize) -> M) -> Option<Setup<M>> {
+    exists().then_some(Setup { job: over_verbs, memory, long: LONG })
+}
+
+test_setup!(buffers, setup(|_| Host::Buffers));
 
 #[test]
 fn every_call_on_three_ranks() {
@@ -61,12 +78,6 @@ fn a_warm_call_on_buffers_registers_and_copies_nothing() {
         assert_eq!((warm.sent_bytes, warm.copied_bytes), (2 << 20, 0));
         assert!(warm.most_in_flight > 1);
     });
-}
-
-#[test]
-fn a_rank_that_is_killed_is_named() {
-    let Some(job) = job(3) else { return };
-    crate::failures::check_death(job, 1, 50_000, || Host::Either);
 }
 
 #[test]

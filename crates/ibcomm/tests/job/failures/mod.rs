@@ -1,5 +1,12 @@
 //! Ranks that disagree, leave, die or are late.
 
+mod lateness;
+mod loans;
+mod mismatches;
+mod setup;
+mod shrinking;
+mod trap;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
@@ -7,8 +14,52 @@ use std::time::Instant;
 use ibcomm::{Bootstrap, BootstrapError, Communicator, ErrorKind, Launch, Op, Rendezvous, Result};
 use rustix::process::Signal;
 
+#[allow(unused_imports, reason = "for the tests of SDKs")]
+pub(crate) use self::{
+    lateness::rest_in_call,
+    setup::{Array, Arrays, Flow, POISON, Setup, make_flow},
+    shrinking::{call_until_fault, shrink_to},
+    trap::Trap,
+};
 use crate::harness::{Job, assert_fails, await_signal, raise, signal};
 use crate::memory::{Call, Host, Memory};
+
+/// Makes a module with a test of each check, on the [`Setup`] that `$setup` gives if it can.
+macro_rules! test_setup {
+    ($(#[$condition:meta])* $name:ident, $setup:expr $(, $more:ident)*) => {
+        $crate::failures::test_setup!($(#[$condition])* only $name, $setup, check_mismatches,
+            check_failing_lender, check_failing_reader, check_lateness, check_shrinking $(, $more)*);
+    };
+    ($(#[$condition:meta])* only $name:ident, $setup:expr $(, $check:ident)*) => {
+        $(#[$condition])*
+        mod $name {
+            use super::*;
+
+            $(#[test]
+            fn $check() {
+                $setup.inspect(|setup| setup.$check());
+            })*
+        }
+    };
+}
+#[allow(unused_imports, reason = "for the tests of SDKs")]
+pub(crate) use test_setup;
+
+fn over_shm(ranks: usize) -> Job {
+    Job::of(ranks).set("IBCOMM_TRANSPORT", "shm")
+}
+
+fn over_tcp(ranks: usize) -> Job {
+    Job::of(ranks).set("IBCOMM_TRANSPORT", "tcp")
+}
+
+fn on_host(job: fn(usize) -> Job, memory: fn(usize) -> Host) -> Option<Setup<Host>> {
+    Some(Setup { job, memory, long: 1 << 20 })
+}
+
+test_setup!(mapped, on_host(over_shm, |_| Host::Buffers), check_reader_that_outsleeps_its_lender);
+test_setup!(cross_memory, on_host(over_shm, |_| Host::Slices));
+test_setup!(tcp, on_host(over_tcp, |_| Host::Either));
 
 type Step = fn(&mut Communicator) -> Result<()>;
 
