@@ -22,7 +22,7 @@ const MORE_TESTS: [&str; 4] =
     ["ibcomm-bootstrap", "ibcomm-pool", "ibcomm-reduce", "ibcomm-transport"];
 
 /// Their tests find programs through paths that are fixed at compile time.
-const NO_TESTS: [&str; 2] = ["ibcomm-cli", "ibcomm-examples"];
+const NO_TESTS: [&str; 3] = ["ibcomm-cli", "ibcomm-examples", "ibcomm-pmpi"];
 
 /// The run script's parts that test a feature.
 const PARTS: [(&str, Feature); 4] = [

@@ -40,7 +40,7 @@ impl Feature {
     pub fn own_packages(self) -> &'static [&'static str] {
         match self {
             Self::Verbs => &["ibcomm-verbs", "ibcomm-transport"],
-            Self::Mpi => &["ibcomm-mpi"],
+            Self::Mpi => &["ibcomm-mpi", "ibcomm-pmpi"],
             Self::Cuda => &["ibcomm-cuda"],
             Self::Opencl => &["ibcomm-opencl"],
             Self::Nvtx => &[],

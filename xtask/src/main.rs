@@ -5,6 +5,7 @@ mod bundle;
 mod chaos;
 mod cluster;
 mod cuda_options;
+mod drop_in;
 mod feature_flags;
 mod folders;
 mod fuzz;
@@ -43,6 +44,8 @@ enum Task {
     Test(test::Args),
     /// Run the matrix and the examples across hosts: emulated ones, or your own
     TestCluster(cluster::Args),
+    /// Build the MPI drop-in for one MPI, or check it on real programs with each that is installed
+    DropIn(drop_in::Args),
     /// Inject faults into jobs of real processes, and judge what each rank does
     Chaos(chaos::Args),
     /// Make very many mixed calls, and check that memory and descriptors stay flat
@@ -78,6 +81,7 @@ fn main() -> ExitCode {
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),
         Task::TestCluster(args) => cluster::run(&args),
+        Task::DropIn(args) => drop_in::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Chaos(args) => chaos::run(&args),
         Task::Soak(args) => soak::run(&args),
         Task::Fuzz(args) => fuzz::run(&args).map(|()| ExitCode::SUCCESS),

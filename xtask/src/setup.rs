@@ -30,7 +30,7 @@ const CUDA_PACKAGES: &str = "cuda-version=13.0 cuda-nvcc-tools cuda-nvvm-tools c
 /// Held to one release, since each new one finds new faults.
 const PYTHON_PACKAGES: [&str; 2] = ["ruff==0.17.*", "mypy==2.5.*"];
 
-/// Programs that `cargo xtask drop-in` runs, and the compiler for its Fortran one.
+/// Programs that `cargo xtask drop-in check` runs, and the compiler for its Fortran one.
 const APPLICATIONS: &[(&str, &str)] = &[("MPI programs", "lammps hpcc gfortran")];
 
 /// The folder and the conda-forge packages of each peer that comes from there.

@@ -68,13 +68,6 @@ impl Mpirun {
         self.command(program, &[ranks], &[Host { name: "localhost".into(), slots: ranks }])
     }
 
-    /// Two ranks on this host, each bound to a core, as for timing.
-    pub fn on_two_cores(&self, program: &Command) -> Command {
-        let mut mpirun = Command::new(&self.program);
-        mpirun.envs(AS_ROOT).args(["-n", "2", "-bind-to", "core"]);
-        wrap(mpirun, program)
-    }
-
     /// Puts `layout`'s ranks on the first of `hosts`, or with none on a Slurm allocation's.
     pub fn command(&self, program: &Command, layout: &[usize], hosts: &[Host]) -> Result<Command> {
         let mut mpirun = Command::new(&self.program);

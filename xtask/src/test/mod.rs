@@ -1,6 +1,5 @@
 //! `cargo xtask test`.
 
-mod drop_in;
 mod report;
 mod require;
 mod suites;
@@ -35,13 +34,6 @@ pub struct Args {
     #[arg(value_name = "SUITE", ignore_case = true, value_delimiter = ',')]
     #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|suite| suite.name)))]
     suites: Vec<String>,
-    #[command(subcommand)]
-    drop_in: Option<DropIn>,
-}
-
-#[derive(clap::Subcommand)]
-enum DropIn {
-    DropIn(drop_in::Args),
 }
 
 struct Runner {
@@ -51,9 +43,6 @@ struct Runner {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    if let Some(DropIn::DropIn(args)) = &args.drop_in {
-        return drop_in::run(args).map(|()| ExitCode::SUCCESS);
-    }
     let env = Environment::current();
     let from_env = || env.variable(require::VARIABLE).unwrap_or_default().to_string_lossy().parse();
     let required = args.require.clone().map_or_else(from_env, Ok);
