@@ -224,8 +224,8 @@ impl Tensor {
             _ if bytes == 0 => Place::NOWHERE,
             _ if self.data.is_null() => return Err(role.refuse("has no memory of its own")),
             (CPU | CUDA_HOST, _) => Place::on_host(address, bytes),
-            // SAFETY: the default stream lasts, and a library keeps its current one.
             (CUDA | CUDA_MANAGED, Some(stream)) => {
+                // SAFETY: the default stream lasts, and a library keeps its current one.
                 unsafe { Place::on_device(address, bytes, stream) }?
             }
             (other, _) => {
