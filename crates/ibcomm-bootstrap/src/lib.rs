@@ -21,6 +21,7 @@ mod bootstrap;
 mod environment;
 mod error;
 mod filter;
+mod fork;
 #[cfg(any(test, feature = "_fuzz"))]
 mod fuzz;
 mod host;
@@ -44,6 +45,7 @@ pub mod internal {
     pub use crate::bootstrap::Preferences;
     pub use crate::environment::variable;
     pub use crate::filter::{NameFilter, NameFilterError};
+    pub use crate::fork::{NotInherited, Origin};
     pub use crate::handshake;
     pub use crate::host::{HostId, host_name};
     pub use crate::interface::{Interface, choose_address, interfaces};

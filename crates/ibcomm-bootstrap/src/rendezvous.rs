@@ -28,17 +28,21 @@ use self::place::Place;
 use self::root::Root;
 use self::wait::Waiter;
 use crate::bootstrap::Preferences;
+use crate::fork::Origin;
 use crate::{Bootstrap, BootstrapError, Launch, Token};
 
 /// A [`Bootstrap`] over sockets: an abstract Unix socket on one host, TCP across hosts.
 ///
 /// It connects in its first [`allgather`](Bootstrap::allgather), and closes its sockets when it
 /// fails or is dropped. A record may have up to 1 MiB. A job may have any number of rendezvous,
-/// if their first gathers come one after the other, in the same order on all ranks.
+/// if their first gathers come one after the other, in the same order on all ranks. A forked child
+/// keeps none of its sockets, and cannot use one that its parent has connected.
 pub struct Rendezvous {
     launch: Launch,
     preferences: Preferences,
     state: State,
+    /// The process that has connected.
+    origin: Option<Origin>,
 }
 
 enum State {
@@ -51,7 +55,12 @@ enum State {
 impl Rendezvous {
     /// Prepares to meet the other ranks of `launch`.
     pub fn new(launch: Launch) -> Rendezvous {
-        Rendezvous { launch, preferences: Preferences::default(), state: State::Unconnected }
+        Rendezvous {
+            launch,
+            preferences: Preferences::default(),
+            state: State::Unconnected,
+            origin: None,
+        }
     }
 
     fn connect(&self, waiter: &mut Waiter) -> Result<State, Fault> {
@@ -67,7 +76,15 @@ impl Rendezvous {
         }
     }
 
+    fn is_inherited(&self) -> bool {
+        self.origin.is_some_and(Origin::is_an_ancestor)
+    }
+
     fn gather(&mut self, record: &[u8], waiter: &mut Waiter) -> Result<Records, Fault> {
+        if self.is_inherited() {
+            let reason = "a forked child cannot use its parent's rendezvous";
+            return Err(BootstrapError::Other(reason.into()).into());
+        }
         if record.len() > MAX_RECORD_LEN {
             let reason =
                 format!("it has {} bytes, and the limit is {MAX_RECORD_LEN}", record.len());
@@ -76,6 +93,7 @@ impl Rendezvous {
         match &mut self.state {
             State::Unconnected if self.launch.size() == 1 => Ok(vec![record.to_vec()]),
             State::Unconnected => {
+                self.origin = Some(Origin::here());
                 self.state = self.connect(waiter)?;
                 self.gather(record, waiter)
             }
@@ -127,6 +145,7 @@ impl Bootstrap for Rendezvous {
 
     fn local_address(&self) -> Option<IpAddr> {
         match &self.state {
+            _ if self.is_inherited() => None,
             State::Root(root) => root.local_address(),
             State::Member(member) => member.local_address(),
             State::Unconnected | State::Failed(_) => None,

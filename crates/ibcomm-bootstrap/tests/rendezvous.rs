@@ -1,5 +1,6 @@
 //! Ranks as threads, over real sockets on this host.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
@@ -9,6 +10,7 @@ use std::{env, thread};
 
 use ibcomm_bootstrap::internal::{HostId, Preferences, handshake};
 use ibcomm_bootstrap::{Bootstrap, BootstrapError, Launch, Rendezvous, Token};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use socket2::{Domain, Socket, Type};
 
 const LONG: Duration = Duration::from_secs(60);
@@ -179,6 +181,72 @@ fn a_rank_that_leaves_is_named_and_the_job_can_meet_again() {
                 }
             });
         }
+    });
+}
+
+/// A forked child that does nothing until it is dropped.
+struct Child(Pid);
+
+impl Child {
+    fn fork() -> Child {
+        // SAFETY: the child makes only system calls.
+        unsafe {
+            Child(Pid::from_raw(libc::fork().max(0)).unwrap_or_else(|| {
+                libc::sleep(2 * LONG.as_secs() as u32);
+                libc::_exit(0)
+            }))
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        kill_process(self.0, Signal::KILL).unwrap();
+        waitpid(Some(self.0), WaitOptions::empty()).unwrap();
+    }
+}
+
+#[test]
+fn a_forked_child_hides_no_departure_and_keeps_no_address() {
+    on_both_sockets(|job| {
+        let mut children = Vec::new();
+        let mut fork_once = || children.extend(children.is_empty().then(Child::fork));
+        let deadline = Some(Instant::now() + SHORT);
+        job.rank(0, 2).allgather(&[], deadline, &mut fork_once).unwrap_err();
+        for leaver in [0, 1] {
+            let mut ranks = on_threads(2, |rank| {
+                let mut rendezvous = job.rank(rank, 2);
+                assert_gathers(&mut rendezvous, small);
+                rendezvous
+            });
+            children.push(Child::fork());
+            ranks.remove(leaver);
+            assert_contains(&failure(&mut ranks[0], LONG), &format!("rank {leaver} died"));
+        }
+    });
+}
+
+#[test]
+fn a_forked_child_is_refused_and_closes_none_of_its_own_files() {
+    on_both_sockets(|job| {
+        on_threads(2, |rank| {
+            let mut rendezvous = job.rank(rank, 2);
+            assert_gathers(&mut rendezvous, small);
+            // SAFETY: beside the rendezvous, the child uses only the allocator, which survives.
+            let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+                // They take the numbers that the sockets had.
+                let files = Vec::from_iter((0..500).flat_map(|_| File::open("/dev/null")));
+                let error = rendezvous.allgather(b"", None, &mut || {}).err();
+                drop(rendezvous);
+                let is_well = error.is_some_and(|error| error.to_string().contains("forked child"))
+                    && files.iter().all(|file| file.metadata().is_ok());
+                // SAFETY: it only ends the process.
+                unsafe { libc::_exit(i32::from(!is_well)) }
+            };
+            let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+            assert_eq!(status.exit_status(), Some(0));
+            assert_gathers(&mut rendezvous, small);
+        });
     });
 }
 

@@ -12,6 +12,7 @@ use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::message::Message;
+use crate::fork::NotInherited;
 
 pub struct Connection {
     line: Arc<Line>,
@@ -23,7 +24,7 @@ pub struct Connection {
 
 /// The part of a connection that the heartbeat's thread uses too.
 pub struct Line {
-    socket: Socket,
+    socket: NotInherited<Socket>,
     outbox: Mutex<Outbox>,
 }
 
@@ -69,7 +70,7 @@ impl Outbox {
 }
 
 impl Connection {
-    pub fn new(socket: Socket) -> io::Result<Connection> {
+    pub fn new(socket: NotInherited<Socket>) -> io::Result<Connection> {
         socket.set_nonblocking(true)?;
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
@@ -150,7 +151,7 @@ impl Connection {
                 return Ok(Some(value));
             }
             let mut chunk = [0; 8192];
-            match (&self.line.socket).read(&mut chunk) {
+            match (&*self.line.socket).read(&mut chunk) {
                 Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
                 Ok(len) => {
                     self.inbox.extend_from_slice(&chunk[..len]);

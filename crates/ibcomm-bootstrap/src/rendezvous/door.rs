@@ -13,6 +13,7 @@ use super::connection::Connection;
 use super::message::{Message, unexpected};
 use super::place::Listener;
 use crate::error::is_out_of_files;
+use crate::fork::NotInherited;
 use crate::handshake::{Acceptor, HandshakeError};
 use crate::{BootstrapError, Token};
 
@@ -128,8 +129,9 @@ impl Door {
 
     fn accept(&mut self, listener: usize) -> Result<(), BootstrapError> {
         for accepted in 0..ACCEPTS_PER_ROUND {
-            let socket = match self.listeners[listener].socket.accept() {
-                Ok((socket, _)) => socket,
+            let accept = || Ok(self.listeners[listener].socket.accept()?.0);
+            let socket = match NotInherited::open(accept) {
+                Ok(socket) => socket,
                 // With no descriptor left, `accept` fails even if nobody is waiting.
                 Err(error) if accepted == 0 && is_out_of_files(&error) => {
                     if self.visitors.is_empty() {

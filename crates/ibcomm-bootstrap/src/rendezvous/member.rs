@@ -15,6 +15,7 @@ use super::place::Place;
 use super::pulse::Pulse;
 use super::wait::{WARN_AFTER, Waiter};
 use crate::error::is_out_of_files;
+use crate::fork::NotInherited;
 use crate::handshake::{Dialer, HandshakeError};
 use crate::{BootstrapError, Token};
 
@@ -157,7 +158,8 @@ pub fn meet_rival(place: &Place, token: &Token, size: usize, waiter: &mut Waiter
 
 /// Begins to connect. If that fails later, the first read tells.
 fn connect(address: &SockAddr) -> io::Result<Connection> {
-    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+    let socket =
+        NotInherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
     // The kernel may pick the root's own port for this end, which must not keep rank 0 from it.
     socket.set_reuse_address(true)?;
     match socket.connect(address) {

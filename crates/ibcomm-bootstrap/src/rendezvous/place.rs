@@ -11,6 +11,7 @@ use super::lookup::Lookup;
 use super::wait::{WARN_AFTER, Waiter};
 use crate::error::is_out_of_files;
 use crate::filter::NameFilter;
+use crate::fork::NotInherited;
 use crate::interface::interfaces;
 use crate::launch::Meeting;
 use crate::token::Purpose;
@@ -30,7 +31,7 @@ pub struct Place {
 }
 
 pub struct Listener {
-    pub socket: Socket,
+    pub socket: NotInherited<Socket>,
     /// Its interface, if rank 0 only guesses that ranks may come that way.
     pub guess: Option<String>,
 }
@@ -170,8 +171,9 @@ impl Place {
     }
 }
 
-fn listen(address: &SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+fn listen(address: &SockAddr) -> io::Result<NotInherited<Socket>> {
+    let socket =
+        NotInherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
     socket.set_reuse_address(true)?;
     socket.bind(address)?;
     // The kernel lowers this to its own limit.

@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ibcomm_bootstrap::internal::NotInherited;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 use tokio::net::{TcpListener, UnixListener};
@@ -20,7 +21,6 @@ use super::shrink::Answer;
 use super::socket::{Connection, within};
 use super::{Shared, connect, watch};
 use crate::Error;
-use crate::fork::NotInherited;
 use crate::startup::Listeners;
 
 /// How many connections may be unproven at once, beyond those that the job itself can open.
@@ -70,16 +70,9 @@ impl Listener {
         }
     }
 
-    fn socket(&self) -> BorrowedFd<'_> {
-        match self {
-            Self::Unix(listener) => listener.as_fd(),
-            Self::Tcp(listener) => listener.as_fd(),
-        }
-    }
-
     /// A process that has no descriptor left cannot accept, whether or not anyone is calling.
     fn has_caller(&self) -> bool {
-        let mut interest = [PollFd::from_borrowed_fd(self.socket(), PollFlags::IN)];
+        let mut interest = [PollFd::new(self, PollFlags::IN)];
         poll(&mut interest, Some(&Timespec::default())) == Ok(1)
     }
 
@@ -92,15 +85,23 @@ impl Listener {
     }
 }
 
-async fn serve(host: Receiver<Arc<Shared>>, socket: Socket) {
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Unix(listener) => listener.as_fd(),
+            Self::Tcp(listener) => listener.as_fd(),
+        }
+    }
+}
+
+async fn serve(host: Receiver<Arc<Shared>>, socket: NotInherited<Socket>) {
     let current = || host.borrow().clone();
-    let listener = match Listener::new(socket) {
+    let listener = match socket.map(Listener::new) {
         Ok(listener) => listener,
         Err(why) => {
             return drop(current().fail(Error::transport(format_args!("could not listen: {why}"))));
         }
     };
-    let _private = NotInherited::new(&listener.socket());
     let (mut tasks, mut unproven) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     let room = MOST_STRANGERS + CONNECTIONS_PER_PEER * current().job.size();
     let mut retries = 0;

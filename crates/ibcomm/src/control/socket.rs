@@ -7,6 +7,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::pin::pin;
 use std::time::Duration;
 
+use ibcomm_bootstrap::internal::NotInherited;
 use ibcomm_bootstrap::internal::handshake::{Acceptor, CONFIRMATION_LEN, Dialer};
 use ibcomm_transport::LinkKind;
 use rustix::io::Errno;
@@ -22,7 +23,6 @@ use tokio::net::{TcpStream, UnixStream};
 use super::Shared;
 use super::protocol::{Opening, Request, body_len, decode, encode};
 use crate::Token;
-use crate::fork::NotInherited;
 use crate::startup::{Job, unix_address};
 
 const MOST_FILES: usize = 2;
@@ -31,8 +31,7 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(10);
 
 /// It never reads ahead, so that a link can take over the socket at any frame.
 pub(super) struct Connection {
-    _private: NotInherited,
-    socket: AsyncFd<OwnedFd>,
+    socket: NotInherited<AsyncFd<OwnedFd>>,
 }
 
 pub(super) async fn within<T>(
@@ -54,8 +53,8 @@ pub(super) async fn within<T>(
 impl Connection {
     fn over(socket: OwnedFd) -> io::Result<Self> {
         // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
-        let socket = unsafe { AsyncFd::register(socket) }?;
-        Ok(Self { _private: NotInherited::new(&socket), socket })
+        let register = || Ok(unsafe { AsyncFd::register(socket) }?);
+        Ok(Self { socket: NotInherited::open(register)? })
     }
 
     pub(super) fn over_unix(stream: UnixStream) -> io::Result<Self> {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use ibcomm_bootstrap::internal::choose_address;
+use ibcomm_bootstrap::internal::{NotInherited, choose_address};
 use socket2::{SockAddr, Socket, Type};
 
 use super::Job;
@@ -13,8 +13,8 @@ use crate::settings::Settings;
 use crate::{Error, Result};
 
 pub(crate) struct Listeners {
-    pub(crate) unix: Option<Socket>,
-    pub(crate) tcp: Option<Socket>,
+    pub(crate) unix: Option<NotInherited<Socket>>,
+    pub(crate) tcp: Option<NotInherited<Socket>>,
     pub(super) unix_name: u128,
     pub(super) tcp_address: Option<SocketAddr>,
 }
@@ -24,15 +24,16 @@ pub(crate) fn unix_address(name: u128) -> String {
     format!("\0ibcomm-{name:032x}")
 }
 
-fn listen(address: SockAddr) -> io::Result<Socket> {
-    let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+fn listen(address: SockAddr) -> io::Result<NotInherited<Socket>> {
+    let socket =
+        NotInherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
     socket.bind(&address)?;
     // The kernel lowers this to its own limit.
     socket.listen(i32::MAX)?;
     Ok(socket)
 }
 
-fn listen_tcp(address: IpAddr) -> Result<Socket> {
+fn listen_tcp(address: IpAddr) -> Result<NotInherited<Socket>> {
     listen(SocketAddr::new(address, 0).into())
         .map_err(|why| Error::transport(format_args!("could not listen on {address}: {why}")))
 }
@@ -70,7 +71,7 @@ impl Listeners {
         Self::with(tcp.transpose()?, job.roster.local_ranks(job.rank).count() > 1)
     }
 
-    fn with(tcp: Option<Socket>, has_local_peers: bool) -> Result<Self> {
+    fn with(tcp: Option<NotInherited<Socket>>, has_local_peers: bool) -> Result<Self> {
         let unix_name = u128::from_ne_bytes(super::random()?);
         let unix = has_local_peers
             .then(|| SockAddr::unix(unix_address(unix_name)).and_then(listen))

@@ -1,12 +1,13 @@
 //! Applications that fork.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::thread;
+use std::{fs, thread};
 
 use ibcomm::{Communicator, ErrorKind, Op};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
 use crate::harness::{Job, assert_fails, await_signal, raise, signal};
+use crate::startup::{Port, start};
 
 /// Returns the child, which exits with 0 unless `work` panics.
 fn fork(work: impl FnOnce()) -> Pid {
@@ -48,6 +49,24 @@ fn a_child_is_refused_and_leaves_the_job_alone() {
             let (comm, request) = inherited.unwrap();
             assert!(request.wait().unwrap().iter().all(|&sum| sum == 2));
             comm.close().unwrap();
+        });
+    }
+}
+
+#[test]
+fn a_child_keeps_no_socket_at_any_stage_of_start_up() {
+    let sockets = || {
+        let files = fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let targets = files.flat_map(|file| fs::read_link(file.path()));
+        targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
+    };
+    let port = Port::reserve();
+    for (root, link) in port.roots().iter().zip(["shm", "tcp"]) {
+        Job::of(2).set("IBCOMM_ROOT", root).set("IBCOMM_TRANSPORT", link).run_bare(|_| {
+            let before = sockets();
+            let check =
+                move |stage| assert_succeeds(fork(|| assert_eq!(sockets(), before, "{stage:?}")));
+            start(check).unwrap().close().unwrap();
         });
     }
 }
