@@ -38,10 +38,15 @@ pub fn of_one_job(inputs: &[PathBuf], wanted: Option<&str>) -> Result<Vec<Trace>
         let fits = |other: &Trace| {
             other.header.size == trace.header.size && other.header.rank != trace.header.rank
         };
-        match traces.iter().all(fits) {
-            true => traces.push(trace),
-            false => complain(format!("leaving out {}: it is another job's", trace.path.display())),
-        }
+        let reason = if traces.iter().any(|other| trace.is_later_than(other)) {
+            "it is of a later job, which did not start; to see why, merge it alone"
+        } else if !traces.iter().all(fits) {
+            "it is another job's"
+        } else {
+            traces.push(trace);
+            continue;
+        };
+        complain(format!("leaving out {}: {reason}", trace.path.display()));
     }
     ensure!(!traces.is_empty(), "there is no rank's trace to merge");
     traces.sort_by_key(|trace| trace.header.rank);
@@ -62,7 +67,7 @@ fn choose(mut jobs: Vec<Vec<Trace>>, wanted: Option<&str>) -> Result<Vec<Trace>>
     };
     jobs.sort_by_key(|job| job[0].header.wall_ns);
     let describe = |job: &Vec<Trace>| {
-        let Trace { path, header, job: id } = &job[0];
+        let Trace { path, header, job: id, .. } = &job[0];
         let began = SystemTime::UNIX_EPOCH + Duration::from_nanos(header.wall_ns);
         format!(
             "\n  --job {}  began {}, has {} of {} ranks here, as in {}",

@@ -17,6 +17,8 @@ use serde_json::value::RawValue;
 pub const VERSION: u64 = 1;
 /// What a merged file's first event is called.
 pub const MERGED: &str = "ibcomm_merged";
+/// How far two hosts' wall clocks are taken to be apart at most, where nothing better is known.
+const WALL_CLOCK_DOUBT_NS: u64 = 10_000_000_000;
 
 /// Times are in microseconds.
 #[derive(Deserialize, Serialize)]
@@ -57,6 +59,22 @@ pub struct Trace {
     pub header: Header,
     /// The id of its first communicator, unless it never got one.
     pub job: Option<String>,
+    /// What its monotonic clock read when it got that.
+    joined_ns: Option<u64>,
+}
+
+impl Trace {
+    /// Whether this file was certainly opened after the job of `other` had started. A rank opens
+    /// its file before it meets the others, so it was then no rank of that job.
+    pub fn is_later_than(&self, other: &Trace) -> bool {
+        let (own, theirs) = (&self.header, &other.header);
+        let Some(joined_ns) = other.joined_ns else { return false };
+        if own.clock.is_some() && own.clock == theirs.clock {
+            return own.monotonic_ns > joined_ns;
+        }
+        let start_up_ns = joined_ns.saturating_sub(theirs.monotonic_ns);
+        own.wall_ns.saturating_sub(theirs.wall_ns) > start_up_ns.saturating_add(WALL_CLOCK_DOUBT_NS)
+    }
 }
 
 pub enum Contents {
@@ -68,10 +86,11 @@ pub enum Contents {
 
 /// Looks at a file's first events.
 pub fn identify(path: &Path) -> Result<Contents> {
-    let (mut first, mut job) = (None, None);
+    let (mut first, mut job, mut joined_ns) = (None, None, None);
     let damage = each_event(path, |event: Value| {
         if event["name"] == "ibcomm_communicator" {
             job = event["args"]["id"].as_str().map(str::to_owned);
+            joined_ns = event["args"]["monotonic_ns"].as_u64();
         }
         let is_enough = job.is_some() || event["ph"] != "M";
         first.get_or_insert(event);
@@ -93,7 +112,7 @@ pub fn identify(path: &Path) -> Result<Contents> {
         );
     }
     let header = Header::deserialize(&first["args"]).with_context(|| format!("{name}'s header"))?;
-    Ok(Contents::Trace(Trace { path, header, job }))
+    Ok(Contents::Trace(Trace { path, header, job, joined_ns }))
 }
 
 /// Returns what was wrong with the file where the events ended, if they ended early.

@@ -255,6 +255,35 @@ fn what_is_missing_or_cut_short_is_named_and_the_rest_merged() {
 }
 
 #[test]
+fn a_start_that_failed_is_not_mixed_with_an_earlier_run() {
+    let folder = Folder::new();
+    folder.run(&format!("{CHECK} 2"), 0);
+    // Rank 1 never starts this time, so its old file stays.
+    let alone = "IBCOMM_RANK=0 IBCOMM_SIZE=2 IBCOMM_TIMEOUT=1s IBCOMM_TRACE_FILE=job";
+    let token = folder.0.path().file_name().unwrap().display();
+    folder.run(&format!("IBCOMM_TOKEN={token} {alone} check ring 4 1 np"), 6);
+    let Ended { stdout, stderr } = folder.run("trace merge job", 0);
+    assert_has(&stderr, &["leaving out job.0.json: it is of a later job, which did not start"]);
+    assert_has(&stdout, &["1 of 2 ranks"]);
+    let stdout = folder.run("trace merge job.0.json", 0).stdout;
+    assert_has(&stdout, &["did not finish starting", "rank 1 did not arrive"]);
+
+    // Had it begun first, it could be of the same job.
+    folder.edit("job.0.json", |events| events[0]["args"]["monotonic_ns"] = json!(0));
+    assert_has(&folder.run("trace merge job", 0).stdout, &["2 of 2 ranks"]);
+
+    // On another host only the wall clock tells, and that may be a little off.
+    let began = folder.read("job.1.json")[0]["args"]["wall_ns"].as_u64().unwrap();
+    for (seconds, merged) in [(5, "2 of 2 ranks"), (3600, "1 of 2 ranks")] {
+        folder.edit("job.0.json", |events| {
+            events[0]["args"]["clock"] = json!("another");
+            events[0]["args"]["wall_ns"] = json!(began + seconds * 1_000_000_000);
+        });
+        assert_has(&folder.run("trace merge job", 0).stdout, &[merged]);
+    }
+}
+
+#[test]
 fn files_that_do_not_belong_together_are_refused_by_name() {
     let folder = Folder::new();
     folder.fails("trace merge job", "none like job.0.json");

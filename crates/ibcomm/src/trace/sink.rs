@@ -181,7 +181,7 @@ pub(super) fn instant(name: &'static str, tid: u64, ts: Time, args: Value) -> Ev
     Event { phase, cat, name, tid, ts, args: Args::Other(args) }
 }
 
-fn monotonic() -> u64 {
+pub(super) fn monotonic() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }

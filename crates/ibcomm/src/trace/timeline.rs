@@ -10,7 +10,7 @@ use ibcomm_transport::Stamp;
 use serde_json::json;
 
 use super::event::{Args, Category, Context, Event, Phase, Time};
-use super::sink::{Sink, instant, metadata};
+use super::sink::{Sink, instant, metadata, monotonic};
 use crate::call::{Call, Operation, Size};
 use crate::order::Address;
 use crate::startup::Job;
@@ -108,7 +108,10 @@ impl Timeline {
         // Each rank's name is random, and every rank knows them all. A shrink keeps the names.
         let names = (0..job.size()).map(|rank| job.roster.endpoints(rank).unix as u64);
         let id = names.fold(generation, u64::wrapping_add);
-        let about = json!({ "id": format!("{id:016x}"), "rank": job.rank, "size": job.size() });
+        let about = json!({
+            "id": format!("{id:016x}"), "rank": job.rank, "size": job.size(),
+            "monotonic_ns": monotonic(),
+        });
         sink.push(metadata("ibcomm_communicator", calls, about));
         // However soon the rank is killed, its file says which job it was in.
         sink.write_out();
