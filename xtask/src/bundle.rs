@@ -10,6 +10,7 @@ use ibcomm_probe::Environment;
 use crate::cuda_options::CudaOptions;
 use crate::feature_flags::{Destination, FeatureFlags};
 use crate::machine::{self, Feature, Machine};
+use crate::python::site;
 use crate::selection::{Executable, Kind, Selection};
 use crate::{folders, interrupt, process};
 
@@ -17,12 +18,15 @@ const NAME: &str = "ibcomm-bundle";
 
 const MOST_BYTES: u64 = 50_000_000;
 
+const FILES: [&str; 4] =
+    ["xtask/bundle/run", "xtask/bundle/gpu_bench.py", "xtask/bundle/gpu_ddp.py", "LICENSE"];
+
 /// Their tests say something about a node: its CPU, kernel or network.
 const MORE_TESTS: [&str; 4] =
     ["ibcomm-bootstrap", "ibcomm-pool", "ibcomm-reduce", "ibcomm-transport"];
 
 /// Their tests find programs through paths that are fixed at compile time.
-const NO_TESTS: [&str; 3] = ["ibcomm-cli", "ibcomm-examples", "ibcomm-pmpi"];
+const NO_TESTS: [&str; 4] = ["ibcomm-capi", "ibcomm-cli", "ibcomm-examples", "ibcomm-pmpi"];
 
 /// The run script's parts that test a feature.
 const PARTS: [(&str, Feature); 4] = [
@@ -68,7 +72,10 @@ pub fn run(args: &Args) -> Result<()> {
     let root = work.path().join(NAME);
     add_executables(&root, &built)?;
     add_spares(&root, &machine, &selection.features)?;
-    for file in ["xtask/bundle/run", "xtask/bundle/gpu_bench.py", "LICENSE"] {
+    if selection.features.contains(&Feature::Cuda) {
+        site::make(&root.join("python"), &selection, &machine, flags)?;
+    }
+    for file in FILES {
         let source = folders::workspace().join(file);
         copy(&source, &root.join(source.file_name().unwrap_or_default()))?;
     }

@@ -46,33 +46,19 @@ fn with_every_sdk(machine: &Machine, mut cargo: Command) -> Result<()> {
     process::run(&mut cargo)
 }
 
+/// `pyproject.toml` says which files each tool reads.
 fn python(env: &Environment) -> Result<()> {
-    let files = python_files()?;
-    if files.is_empty() {
-        return Ok(());
-    }
     let cache = folders::output("mypy")?;
     let tool = |name: &str, args: &[&str]| {
         let missing = || format!("{name} is not installed (see `cargo xtask setup`)");
         let mut tool = Command::new(python_tool(env, name).with_context(missing)?);
-        tool.current_dir(folders::workspace()).env("MYPY_CACHE_DIR", &cache);
-        process::run(tool.args(args).arg("--").args(&files))
+        process::run(
+            tool.current_dir(folders::workspace()).env("MYPY_CACHE_DIR", &cache).args(args),
+        )
     };
     let ruff = tool("ruff", &["check", "--no-cache"]);
-    let ruff = ruff.and(tool("ruff", &["format", "--check", "--no-cache", "--line-length=100"]));
-    // PyTorch, which the GPU benchmark compares with, need not be installed.
-    ruff.and(tool("mypy", &["--strict", "--ignore-missing-imports"]))
-}
-
-/// The tracked Python files. A copy of the source without git's records has none.
-fn python_files() -> Result<Vec<String>> {
-    if !folders::workspace().join(".git").exists() {
-        return Ok(Vec::new());
-    }
-    let mut git = Command::new("git");
-    let listed =
-        process::read(git.current_dir(folders::workspace()).args(["ls-files", "-z", "*.py"]))?;
-    Ok(listed.split_terminator('\0').map(str::to_owned).collect())
+    let ruff = ruff.and(tool("ruff", &["format", "--check", "--no-cache"]));
+    ruff.and(tool("mypy", &[]))
 }
 
 /// The one that `setup` installed, whose version is known, or else the one on `PATH`.

@@ -9,11 +9,13 @@ mod drop_in;
 mod feature_flags;
 mod folders;
 mod fuzz;
+mod install;
 mod interrupt;
 mod lint;
 mod machine;
 mod probe;
 mod process;
+mod python;
 mod ranks;
 mod release;
 mod selection;
@@ -36,6 +38,8 @@ enum Task {
     Probe(probe::Args),
     /// Build in release, with every feature that can run here
     Build(build::Args),
+    /// Install the C library, the program and the MPI drop-in under a prefix
+    Install(install::Args),
     /// Install the optional SDKs and test tools on Debian or Ubuntu
     Setup(setup::Args),
     /// Check formatting, clippy's lints and the documentation
@@ -58,6 +62,8 @@ enum Task {
     BenchPeers(cluster::peer_bench::Args),
     /// Time allreduce between namespace hosts on shaped links, beside a plain TCP stream
     BenchNetwork(cluster::network_bench::Args),
+    /// Time PyTorch's all_reduce and a DDP step on two ranks, paired with Gloo
+    BenchTorch(python::bench::Args),
     /// Run a command in emulated hosts that have a real verbs device
     Softroce(softroce::Args),
     /// Pack the programs and tests for a node that has no Rust and no network
@@ -77,6 +83,7 @@ fn main() -> ExitCode {
     let result = match task {
         Task::Probe(args) => probe::run(&args),
         Task::Build(args) => build::run(&args).map(|()| ExitCode::SUCCESS),
+        Task::Install(args) => install::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Setup(args) => setup::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Lint => lint::run().map(|()| ExitCode::SUCCESS),
         Task::Test(args) => test::run(&args),
@@ -88,6 +95,7 @@ fn main() -> ExitCode {
         Task::Simulate(args) => simulate::run(&args).map(|()| ExitCode::SUCCESS),
         Task::BenchPeers(args) => cluster::peer_bench::run(&args).map(|()| ExitCode::SUCCESS),
         Task::BenchNetwork(args) => cluster::network_bench::run(&args).map(|()| ExitCode::SUCCESS),
+        Task::BenchTorch(args) => python::bench::run(&args).map(|()| ExitCode::SUCCESS),
         Task::Softroce(args) => softroce::run(&args),
         Task::CheckRelease(args) => release::run(&args),
         Task::Bundle(args) => bundle::run(&args).map(|()| ExitCode::SUCCESS),

@@ -11,19 +11,22 @@ use ibcomm_probe::Environment;
 
 use crate::cluster::{Mpirun, confine_mpi};
 use crate::machine::{Feature, Machine};
+use crate::python::Python;
 use crate::softroce::Guests;
 use crate::{folders, interrupt, process, table};
 
 const GUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
-const UNPUBLISHED: &[&str] = &["ibcomm-chaos", "ibcomm-examples", "ibcomm-fuzz", "ibcomm-versus", "xtask"];
+const UNPUBLISHED: &[&str] =
+    &["ibcomm-chaos", "ibcomm-examples", "ibcomm-fuzz", "ibcomm-python", "ibcomm-versus", "xtask"];
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The checks to run [default: all of them]
     #[arg(value_name = "CHECK", value_delimiter = ',', ignore_case = true)]
     checks: Vec<Check>,
-    /// Install an unoptimised program, and make the packages without compiling each again
+    /// Install an unoptimised program, make the packages without compiling each again, and leave
+    /// out wheel and pip unless they are named
     #[arg(long)]
     quick: bool,
 }
@@ -40,6 +43,10 @@ enum Check {
     Install,
     /// `cargo package` succeeds for the libraries and the program
     Package,
+    /// The wheel, installed in a new Python environment, runs the DDP example
+    Wheel,
+    /// So does what `pip install git+URL` installs
+    Pip,
 }
 
 /// A user's view: a git URL, and an empty folder outside the checkout.
@@ -59,7 +66,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         machine: Machine::probe(Environment::current()),
         quick: args.quick,
     };
-    let is_chosen = |check: &&Check| args.checks.is_empty() || args.checks.contains(check);
+    let is_default = |check: &Check| !(args.quick && matches!(check, Check::Wheel | Check::Pip));
+    let is_chosen = |check: &&Check| {
+        if args.checks.is_empty() { is_default(check) } else { args.checks.contains(check) }
+    };
     let (mut rows, mut code) = (Vec::new(), ExitCode::SUCCESS);
     for &check in Check::value_variants().iter().filter(is_chosen) {
         let (name, started) = (format!("{check:?}").to_lowercase(), Instant::now());
@@ -102,6 +112,8 @@ impl Outside<'_> {
             Check::Pingpong => self.pingpong(),
             Check::Install => self.install(),
             Check::Package => self.package(),
+            Check::Wheel => Python::find(&self.machine.env)?.check_wheel(self.folder),
+            Check::Pip => Python::find(&self.machine.env)?.check_pip(self.folder, &self.url),
         }
     }
 

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::machine::{Feature, Machine};
 use crate::process;
+use crate::python::site;
 
 pub struct Selection {
     packages: Vec<&'static str>,
@@ -36,9 +37,10 @@ pub enum Kind {
 }
 
 impl Selection {
-    /// The library, the programs and the examples, and the crates behind `features`.
+    /// The library, the programs, the examples, the bindings, and the crates behind `features`.
     pub fn new(features: Vec<Feature>) -> Self {
         let mut packages = vec!["ibcomm", "ibcomm-chaos", "ibcomm-cli", "ibcomm-examples"];
+        packages.extend(["ibcomm-capi", site::PACKAGE]);
         packages.extend(features.iter().flat_map(|feature| feature.own_packages()));
         Self { packages, features }
     }

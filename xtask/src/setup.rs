@@ -9,6 +9,7 @@ use ibcomm_probe::Environment;
 
 use crate::cluster::peer_bench::peers;
 use crate::process::is_root;
+use crate::python::{self, Python};
 use crate::softroce::Image;
 use crate::{folders, process};
 
@@ -121,11 +122,22 @@ fn plan(env: &Environment, with_peers: bool) -> Result<(Vec<Step>, Vec<String>)>
         }
     }
 
-    let python = folders::tool("python")?;
-    if ["ruff", "mypy"].iter().any(|tool| env.program(python.join("bin").join(tool)).is_none()) {
-        let [create, install] = from_pypi(&python, &PYTHON_PACKAGES);
+    let linters = folders::tool("python")?;
+    if ["ruff", "mypy"].iter().any(|tool| env.program(linters.join("bin").join(tool)).is_none()) {
+        let [create, install] = from_pypi(&linters, &PYTHON_PACKAGES);
         run("make a Python environment for the linters".into(), create);
         run("install ruff and mypy there".into(), install);
+    }
+
+    if let Err(error) = Python::find(env) {
+        if env.variable(python::VARIABLE).is_some() {
+            left_out.push(format!("PyTorch: {error}"));
+        } else if env.program("micromamba").is_none() {
+            left_out.push("PyTorch: it comes through micromamba, which is not on PATH".to_owned());
+        } else {
+            let create = from_conda_forge(&python::prefix()?, python::PACKAGES);
+            run("install PyTorch for the CPU (about 2 GB) from conda-forge".into(), create);
+        }
     }
 
     if with_peers {

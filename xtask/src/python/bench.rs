@@ -4,8 +4,6 @@ use anyhow::Result;
 use ibcomm_probe::Environment;
 
 use super::{Python, site};
-use crate::machine::Machine;
-use crate::selection::Selection;
 use crate::{folders, process};
 
 #[derive(clap::Args)]
@@ -26,10 +24,9 @@ fn parse_size(text: &str) -> Result<u64> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let machine = Machine::probe(Environment::current());
-    let python = Python::require(&machine.env)?;
+    let python = Python::find(&Environment::current())?;
     let site = folders::output("bench-torch")?;
-    site::make(&site, &Selection::only(site::PACKAGE), &machine, &["--release"])?;
+    site::make_with(&site, process::cargo(&["build", "--release", "-p", site::PACKAGE]))?;
     let mut job = python.torchrun()?;
     job.env("PYTHONPATH", site).arg("xtask/src/python/bench.py").arg(args.runs.to_string());
     process::run(job.args(args.sizes.iter().map(u64::to_string)))

@@ -48,7 +48,7 @@ impl Python {
             command.env("CARGO_TARGET_DIR", folder.join("target"));
             command
         };
-        let install = ["install", "--quiet", "--no-cache-dir", "--force-reinstall", "--no-deps"];
+        let install = ["install", "--quiet", "--no-cache-dir"];
         process::run(outside(fresh.module("pip")?).args(install).arg(package))?;
         for file in ["ibcomm/py.typed", "ibcomm/_native.pyi"] {
             ensure!(own.join(file).is_file(), "{file} was not installed");

@@ -13,11 +13,17 @@ use crate::{folders, process};
 
 pub const PACKAGE: &str = "ibcomm-python";
 
-/// Builds the extension with `cargo`'s further `flags`, and makes `site` a folder for `PYTHONPATH`.
-/// The selection must have [`PACKAGE`].
+/// Makes `site` a folder for `PYTHONPATH`, from the build that `selection` has with `flags`.
 pub fn make(site: &Path, selection: &Selection, machine: &Machine, flags: &[&str]) -> Result<()> {
-    let mut cargo = selection.cargo(machine, &["build", "--lib"])?;
-    println!("$ {}", process::shell_line(cargo.args(flags)));
+    // With the examples, dependencies get the features that they have for tests.
+    let mut cargo = selection.cargo(machine, &["build", "--lib", "--examples"])?;
+    cargo.args(flags);
+    make_with(site, cargo)
+}
+
+/// The same, from a `cargo build` that includes [`PACKAGE`].
+pub fn make_with(site: &Path, mut cargo: Command) -> Result<()> {
+    println!("$ {}", process::shell_line(&cargo));
     let messages = process::read(cargo.arg("--message-format=json-render-diagnostics"))?;
     let library = messages.lines().find_map(extension).context("Cargo built no extension")?;
 
@@ -27,6 +33,7 @@ pub fn make(site: &Path, selection: &Selection, machine: &Machine, flags: &[&str
     let (checkout, version) = (folders::workspace(), env!("CARGO_PKG_VERSION"));
     let source = checkout.join("crates").join(PACKAGE).join("python");
     process::read(Command::new("cp").arg("-RT").arg(source).arg(site))?;
+    // The tests and the benchmark train the example's network.
     fs::copy(checkout.join("examples/ddp.py"), site.join("ddp.py"))?;
     let module = site.join("ibcomm/_native.abi3.so");
     process::read(Command::new("strip").arg("-o").arg(module).arg(library))?;
@@ -56,8 +63,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_entry_point_is_the_projects_own() {
+    fn the_entry_points_are_the_projects_own() {
         let found = entry_points(include_str!("../../../pyproject.toml"));
-        assert_eq!(found, "[torch.backends]\nibcomm = _ibcomm_autoload:register\n");
+        let table = |group| format!("[{group}]\nibcomm = _ibcomm_autoload:register\n");
+        assert_eq!(found, table("torch.backends") + &table("torch.distributed.backends"));
     }
 }

@@ -1,5 +1,7 @@
 //! `cargo xtask test`.
 
+mod c;
+mod pytest;
 mod report;
 mod require;
 mod suites;
@@ -14,6 +16,7 @@ use clap::builder::PossibleValuesParser;
 use ibcomm_probe::Environment;
 
 use crate::machine::{self, Feature, Machine};
+use crate::python::Python;
 use crate::selection::{Executable, Selection};
 use crate::softroce::Guests;
 use crate::{folders, interrupt, process};
@@ -26,8 +29,8 @@ const GUEST_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Fail where these would be skipped: all, or a list of verbs, mpi, opencl, cuda, nvtx and
-    /// network. `all` excuses a missing GPU; `cuda` does not [default: $IBCOMM_TEST_REQUIRE]
+    /// Fail where these would be skipped: all, or a list of verbs, mpi, opencl, cuda, nvtx,
+    /// python and network. `all` excuses a missing GPU; `cuda` does not [default: $IBCOMM_TEST_REQUIRE]
     #[arg(long, value_name = "LIST")]
     require: Option<Required>,
     /// The suites to run [default: all of them]
@@ -52,10 +55,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let is_chosen = |name: &str| {
         args.suites.is_empty() || args.suites.iter().any(|chosen| chosen.eq_ignore_ascii_case(name))
     };
-    let mut available = Vec::new();
+    let (mut available, mut c, mut python) = (Vec::new(), None, None);
     for suite in SUITES.iter().filter(|suite| is_chosen(suite.name)) {
         match &suite.kind {
             Kind::Cargo(selection) => runner.run_cargo(suite.name, selection)?,
+            Kind::C => c = Some(suite.name),
+            Kind::Python => python = Some(suite.name),
             Kind::Sdk(sdk) => match sdk.available(&runner.machine) {
                 Ok(()) => available.push((suite.name, sdk)),
                 Err(bad) if bad.is_bad_override() => {
@@ -66,6 +71,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     runner.run_together(&available)?;
+    c.into_iter().try_for_each(|name| runner.run_c(name, &available))?;
+    python.into_iter().try_for_each(|name| runner.run_python(name, &available))?;
 
     runner.report.print();
     Ok(if runner.report.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -114,8 +121,7 @@ impl Runner {
         if suites.is_empty() {
             return Ok(());
         }
-        let wanted = |feature: &Feature| suites.iter().any(|(_, suite)| suite.feature == *feature);
-        let selection = Selection::new(Feature::ALL.into_iter().filter(wanted).collect());
+        let selection = selection_for(suites);
         let features = machine::names(&selection.features);
         println!("\n== building with {features}");
         let programs = match selection.build(&self.machine, &["--tests"]) {
@@ -146,6 +152,52 @@ impl Runner {
             }
         }
         self.run_cargo_command(&format!("docs ({features})"), docs)
+    }
+
+    /// Tests the installed C library with the features of `suites`, whose build it shares.
+    fn run_c(&mut self, name: &str, suites: &[(&str, &SdkSuite)]) -> Result<()> {
+        match machine::need_programs(&self.machine.env, &["c++", "cmake", "make", "pkg-config"]) {
+            Err(lack) if self.required.includes(name) => {
+                self.report.failed(name, &format!("required, but: {lack}"));
+            }
+            Err(lack) => self.report.skipped(name, lack.summary()),
+            Ok(()) => {
+                println!("\n== {name}");
+                let started = Instant::now();
+                match c::run(&self.machine, &selection_for(suites)) {
+                    Ok(counts) => self.report.ran(name, counts, started.elapsed(), ""),
+                    Err(error) => self.broke(name, &error)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Tests the Python package with the features of `suites`, whose build it shares.
+    fn run_python(&mut self, name: &str, suites: &[(&str, &SdkSuite)]) -> Result<()> {
+        let python = match Python::find(&self.machine.env) {
+            Ok(python) => python,
+            Err(error) if self.required.includes(name) => {
+                return self.broke(name, &anyhow!("required, but: {error}"));
+            }
+            Err(error) => {
+                self.report.skipped(name, error.to_string());
+                return Ok(());
+            }
+        };
+        println!("\n== {name}");
+        let (started, machine) = (Instant::now(), &self.machine);
+        let cuda = suites.iter().map(|&(_, suite)| suite).rfind(|it| it.feature == Feature::Cuda);
+        let uses_stand_in = cuda.is_some_and(|suite| suite.place == Place::CudaStandIn);
+        let required = self.required.for_tests(cuda, machine);
+        let result = uses_stand_in.then(|| stand_in(machine)).transpose().and_then(|stand_in| {
+            pytest::run(&python, machine, &selection_for(suites), stand_in, &required)
+        });
+        match result {
+            Ok(counts) => self.report.ran(name, counts, started.elapsed(), ""),
+            Err(error) => self.broke(name, &error)?,
+        }
+        Ok(())
     }
 
     fn run_programs(
@@ -179,6 +231,11 @@ impl Runner {
         };
         Ok(tally.finish(succeeded))
     }
+}
+
+fn selection_for(suites: &[(&str, &SdkSuite)]) -> Selection {
+    let wanted = |feature: &Feature| suites.iter().any(|(_, suite)| suite.feature == *feature);
+    Selection::new(Feature::ALL.into_iter().filter(wanted).collect())
 }
 
 /// Builds the stand-in for the CUDA driver, and returns the `LD_LIBRARY_PATH` that loads it.

@@ -7,7 +7,7 @@ use crate::machine::{Feature, Machine};
 
 pub const VARIABLE: &str = "IBCOMM_TEST_REQUIRE";
 
-const WORDS: [&str; 6] = ["verbs", "mpi", "opencl", "cuda", "nvtx", "network"];
+const WORDS: [&str; 7] = ["verbs", "mpi", "opencl", "cuda", "nvtx", "python", "network"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Required {
@@ -34,7 +34,7 @@ impl FromStr for Required {
 }
 
 impl Required {
-    fn includes(&self, word: &str) -> bool {
+    pub fn includes(&self, word: &str) -> bool {
         self.all || self.named.contains(&word)
     }
 
@@ -88,8 +88,8 @@ mod tests {
         let machine = Machine::probe(ibcomm_probe::Environment::rooted(root.path()));
         let all: Required = "all".parse().unwrap();
         let asked = |feature, place| all.for_tests(Some(&suite(feature, place)), &machine);
-        assert_eq!(all.for_tests(None, &machine), "mpi,opencl,nvtx,network");
-        assert_eq!(asked(Feature::Cuda, Place::CudaStandIn), "mpi,opencl,cuda,nvtx,network");
+        assert_eq!(all.for_tests(None, &machine), "mpi,opencl,nvtx,python,network");
+        assert_eq!(asked(Feature::Cuda, Place::CudaStandIn), "mpi,opencl,cuda,nvtx,python,network");
         assert_eq!(asked(Feature::Verbs, Place::VerbsDevice), "verbs");
         assert_eq!(Required::default().for_tests(None, &machine), "");
     }

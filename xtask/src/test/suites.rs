@@ -12,6 +12,10 @@ pub enum Kind {
     /// `cargo test`, with these arguments.
     Cargo(&'static [&'static str]),
     Sdk(SdkSuite),
+    /// C and C++ programs, on what `cargo xtask install` lays out.
+    C,
+    /// pytest, on the Python package.
+    Python,
 }
 
 /// The tests of one feature.
@@ -39,6 +43,8 @@ pub const SUITES: &[Suite] = &[
     sdk("verbs", Feature::Verbs, Place::VerbsDevice),
     sdk("cuda-stand-in", Feature::Cuda, Place::CudaStandIn),
     sdk("cuda", Feature::Cuda, Place::Gpu),
+    Suite { name: "c", kind: Kind::C },
+    Suite { name: "python", kind: Kind::Python },
 ];
 
 const fn sdk(name: &'static str, feature: Feature, place: Place) -> Suite {

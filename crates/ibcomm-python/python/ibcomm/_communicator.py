@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
-import itertools
 import math
 import operator
-import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, Unpack, final
 
 from ._calls import Calls
 from ._errors import InvalidArgumentError
+from ._exit import release_at_exit
 from ._native import Engine
 from ._settings import Settings, as_text
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
-
-_ENGINES: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
-_KEYS = itertools.count()
-
-
-@atexit.register
-def _release_all() -> None:
-    """Python may never destroy them, and the other ranks would take that for a death."""
-    for engine in reversed(list(_ENGINES.values())):
-        engine.release()
 
 
 @final
@@ -48,7 +36,7 @@ class Communicator(Calls):
     @classmethod
     def _around(cls, engine: Engine) -> Self:
         made = cls.__new__(cls)
-        made._engine = _ENGINES[next(_KEYS)] = engine
+        made._engine = release_at_exit(engine)
         return made
 
     @classmethod

@@ -48,6 +48,7 @@ class PeerError(Error):
     kind, code = "PeerFailed", 6
 
 
+_MOST_NAMES = 8
 _CLASSES = {known.kind: known for known in Error.__subclasses__()}
 
 
@@ -55,3 +56,9 @@ def make(kind: str, message: str, rank: int | None = None) -> Error:
     error = _CLASSES.get(kind, PeerError)(message)
     error.kind, error.rank = kind, rank
     return error
+
+
+def timed_out(ranks: list[int], what: str) -> Error:
+    names = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_NAMES])
+    more = f" and {len(ranks) - _MOST_NAMES} more" if len(ranks) > _MOST_NAMES else ""
+    return make("Timeout", f"{names}{more} {what}", ranks[0])

@@ -35,7 +35,11 @@ impl View {
             let format = (!view.format.is_null()).then(|| CStr::from_ptr(view.format));
             (format.unwrap_or(c"B"), list(view.shape, view.ndim), list(view.strides, view.ndim))
         };
-        let kind = kind_of(format.to_bytes()).map_err(|why| role.refuse(why))?;
+        let kind = match (format.to_bytes(), view.itemsize) {
+            // What ctypes says of a union or a packed structure.
+            (b"B", 2..) => Kind::Other,
+            (format, _) => kind_of(format).map_err(|why| role.refuse(why))?,
+        };
         let element = Element::new(kind, view.itemsize.cast_unsigned());
         let axes = shape.unwrap_or_default().iter().enumerate();
         let axes = axes.map(|(axis, &len)| (len as i64, strides.map(|all| all[axis] as i64)));

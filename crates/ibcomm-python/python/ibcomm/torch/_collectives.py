@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from .._errors import UnsupportedError
+from .._errors import UnsupportedError, timed_out
 from .._native import Engine
+from ._sparse import sum_sparse
 from ._staging import Outputs, is_plain, joined, readable
-from ._work import Completer, Work
+from ._work import Completer, Work, end_within
 
 # A call's name and arguments, for the engine.
 Call = tuple[str, *tuple[object, ...]]
 Tensors = Sequence[Tensor]
 
+# A tag that PyTorch's own, which are C ints, cannot reach.
+_ROLL_CALL = 2**32 - 1
 _PREMUL_SUM = dist.ReduceOp.PREMUL_SUM.value
 _OPS = {
     dist.ReduceOp.SUM.value: "sum",
@@ -31,13 +35,19 @@ _OPS = {
 }
 
 
+def _op_of(opts: Any) -> Any:
+    """A method takes options, an operation in their place, or neither."""
+    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+
+
+def _code_of(op: Any) -> int:
+    return int(getattr(op, "op", op))
+
+
 def _contribution(tensor: Tensor, opts: Any) -> tuple[Tensor, str | None]:
     """What this rank adds to a reduction, and the library's name for the operation."""
-    if opts is None:
-        return readable(tensor), "sum"
-    op = getattr(opts, "reduceOp", opts)
-    code = int(getattr(op, "op", op))
-    if code != _PREMUL_SUM:
+    op = _op_of(opts)
+    if (code := _code_of(op)) != _PREMUL_SUM:
         return readable(tensor), _OPS.get(code)
     _, factor = op.__getstate__()
     return readable((tensor.detach() * factor).to(tensor.dtype)), "sum"
@@ -54,7 +64,6 @@ class Collectives(dist.ProcessGroup):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.rank, engine.size)
         self._engine, self._completer = engine, Completer()
-        self._done = Work([], [], self._completer)
         self._delivering: list[Work] = []
         self._batch: list[Work] | None = None
 
@@ -64,7 +73,7 @@ class Collectives(dist.ProcessGroup):
                 self._engine.call(*call)
             if outputs.copies:
                 outputs.deliver()
-            return self._done
+            return self._ended(outputs.tensors)
         requests = [self._engine.start(*call) for call in calls]
         finish = outputs.deliver_for_any_stream if outputs.copies else None
         work = Work(requests, outputs.tensors, self._completer, finish)
@@ -76,6 +85,9 @@ class Collectives(dist.ProcessGroup):
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+    def _ended(self, results: list[Tensor]) -> Work:
+        return Work([], results, self._completer)
 
     def _only(self, name: str, items: Any) -> Any:
         if isinstance(items, Tensor):
@@ -91,14 +103,19 @@ class Collectives(dist.ProcessGroup):
             self._engine.refuse(name, f"each tensor of the list must have {count} elements")
         return tensors
 
-    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        # The blocking call on an ordinary tensor is most of what small reductions cost.
-        if type(opts) is dist.AllreduceOptions and not opts.asyncOp and len(tensors) == 1:
-            tensor, op = tensors[0], _OPS.get(int(opts.reduceOp.op))
-            if op is not None and is_plain(tensor):
-                self._engine.call("allreduce", tensor, None, op)
-                return self._done
-        return self.allreduce_coalesced([self._only("allreduce", tensors)], opts)
+    def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work | None:
+        tensor = self._only("allreduce", tensors)
+        code = _code_of(_op_of(opts))
+        # What follows this shortcut would be most of the cost of a small reduction.
+        if not getattr(opts, "asyncOp", True) and code != _PREMUL_SUM and is_plain(tensor):
+            self._engine.call("allreduce", tensor, None, _OPS.get(code))
+            return None
+        if tensor.is_sparse:
+            if _OPS.get(code) != "sum":
+                self._engine.refuse("allreduce", "sparse tensors can only be summed")
+            sum_sparse(self._engine, tensor)
+            return self._ended([tensor])
+        return self.allreduce_coalesced([tensor], opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         outputs = Outputs()
@@ -145,7 +162,9 @@ class Collectives(dist.ProcessGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    def all_gather_single_coalesced(self, wholes: Tensors, parts: Tensors, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(
+        self, wholes: Tensors, parts: Tensors, opts: Any = None
+    ) -> Work:
         outputs, rank, size = Outputs(), self._engine.rank, self._engine.size
         calls: list[Call] = []
         for whole, part in zip(wholes, map(readable, parts), strict=True):
@@ -187,6 +206,11 @@ class Collectives(dist.ProcessGroup):
             whole = outputs.parts(parts)
         return self._run([("gather", part, whole, opts.rootRank)], outputs, opts)
 
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        outputs, part = Outputs(), readable(input)
+        whole = outputs.written(output, part) if opts.rootRank == self._engine.rank else None
+        return self._run([("gather", part, whole, opts.rootRank)], outputs, opts)
+
     def scatter(self, tensors: Tensors, lists: Sequence[Tensors], opts: Any) -> Work:
         outputs, whole = Outputs(), None
         part = outputs.written(self._only("scatter", tensors))
@@ -213,11 +237,14 @@ class Collectives(dist.ProcessGroup):
     ) -> Work:
         outputs, size, data = Outputs(), self._engine.size, readable(input)
         counts = [
-            [count * math.prod(tensor.shape[1:]) for count in rows] or [tensor.numel() // size] * size
+            [count * math.prod(tensor.shape[1:]) for count in rows]
+            or [tensor.numel() // size] * size
             for tensor, rows in ((input, input_rows), (output, output_rows))
         ]
         # Whether all parts are equal is more than one rank can know.
-        return self._run([("alltoall", data, outputs.written(output, data), *counts)], outputs, opts)
+        return self._run(
+            [("alltoall", data, outputs.written(output, data), *counts)], outputs, opts
+        )
 
     def barrier(self, opts: Any = None) -> Work:
         earlier, self._delivering = self._delivering, []
@@ -232,11 +259,25 @@ class Collectives(dist.ProcessGroup):
         if is_blocking and limit is None:
             self._engine.call("barrier")
             finish()
-            return self._done
+            return self._ended([])
         work = Work([self._engine.start("barrier")], [], self._completer, finish)
         if is_blocking:
             work.wait(limit)
         return work
+
+    def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
+        """Rank 0 names all ranks that have not come in time."""
+        if self._engine.rank != 0:
+            self._engine.call("send", b"", None, 0, _ROLL_CALL)
+        else:
+            start, others = self._engine.start, range(1, self._engine.size)
+            answers = [start("recv", bytearray(), None, rank, _ROLL_CALL) for rank in others]
+            end_within(answers, timeout)
+            if late := [rank for rank, answer in zip(others, answers) if not answer.test()]:
+                error = timed_out(late, f"did not reach monitored_barrier within {timeout}")
+                self._engine.abort(str(error))
+                raise error
+        self.barrier().wait()
 
     def send(self, tensors: Tensors, dest: int, tag: int = 0) -> Work:
         outputs, tensor = Outputs(), self._only("send", tensors)
@@ -266,6 +307,7 @@ class Collectives(dist.ProcessGroup):
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
+    gather_into_tensor = gather_single
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single

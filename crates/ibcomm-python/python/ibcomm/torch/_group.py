@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import warnings
 import weakref
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from .._exit import release_all, release_at_exit
 from .._native import Engine
 from .._settings import as_text
 from ._collectives import Collectives
@@ -20,7 +22,8 @@ _GROUPS: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 @atexit.register
 def _shut_down_all() -> None:
     """A thread that is still inside PyTorch when Python ends would abort the process."""
-    for group in sorted(_GROUPS, key=ProcessGroup.getGroupName, reverse=True):
+    release_all()
+    for group in list(_GROUPS):
         group.shutdown()
 
 
@@ -42,7 +45,7 @@ class ProcessGroup(Collectives):
         # PyTorch's default is ibcomm's too, and leaves the choice to IBCOMM_TIMEOUT.
         is_default = timeout == dist.constants.default_pg_timeout
         settings = as_text({"timeout": None if is_default else timeout})
-        super().__init__(Engine(settings, StoreBootstrap(store, rank, size)))
+        super().__init__(release_at_exit(Engine(settings, StoreBootstrap(store, rank, size))))
         self._store, self._name = store, ""
         _GROUPS.add(self)
 
@@ -54,6 +57,9 @@ class ProcessGroup(Collectives):
     def abort(self) -> None:
         self._engine.abort(None)
         self.shutdown()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        warnings.warn("an ibcomm group keeps the timeout that it was made with", stacklevel=3)
 
     def getBackendName(self) -> str:
         return "ibcomm"

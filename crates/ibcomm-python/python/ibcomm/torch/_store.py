@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from .._errors import make
+from .._errors import timed_out
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
 
@@ -62,9 +62,6 @@ def _await(
     pause = _FIRST_PAUSE
     while not is_ready():
         if deadline is not None and time.monotonic() >= deadline:
-            ranks = missing()
-            names = ", ".join(f"rank {rank}" for rank in ranks[:8])
-            more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-            raise make("Timeout", f"start-up timed out: {names}{more} did not arrive", ranks[0])
+            raise timed_out(missing(), "did not arrive in time at start-up")
         time.sleep(pause)
         pause = min(pause * 1.5, _LONGEST_PAUSE)

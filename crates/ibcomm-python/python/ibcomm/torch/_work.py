@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,15 @@ from .._native import Endings, Request
 
 _POLL_PERIOD = 0.0002
 _STOP = 0
+
+
+def end_within(requests: list[Request], limit: timedelta) -> bool:
+    deadline = time.monotonic() + limit.total_seconds()
+    while not all(request.test() for request in requests):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_PERIOD)
+    return True
 
 
 class Completer:
@@ -38,7 +48,7 @@ class Completer:
         for place, request in enumerate(requests):
             if not request.test():
                 key, rest = next(self._keys), requests[place + 1 :]
-                self._actions[key] = lambda rest=rest: self._after(rest, action)  # type: ignore[misc]
+                self._actions[key] = partial(self._after, rest, action)
                 request.watch(self._endings, key)
                 return
         action()
@@ -72,12 +82,8 @@ class Work(dist.Work):
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout:
-            deadline = time.monotonic() + timeout.total_seconds()
-            while not all(request.test() for request in self.requests):
-                if time.monotonic() >= deadline:
-                    raise make("Timeout", f"the call has not ended within {timeout}, and goes on")
-                time.sleep(_POLL_PERIOD)
+        if timeout and not end_within(self.requests, timeout):
+            raise make("Timeout", f"the call has not ended within {timeout}, and goes on")
         for request in self.requests:
             request.wait()
         if self._finish is not None:
