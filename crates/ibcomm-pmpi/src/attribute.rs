@@ -14,7 +14,7 @@ use crate::budget::{CALLS_WORTH_A_START, Twin};
 use crate::call::{Call, Place};
 use crate::mpi::{self, HEADER, Handle, SUCCESS};
 use crate::process::{self, Fault, Process};
-use crate::start::{self, Outcome};
+use crate::start::{self, Breakdown, Outcome};
 
 /// MPI lets one thread at a time make a collective call on a communicator, so this needs no lock.
 pub struct Attribute {
@@ -81,8 +81,8 @@ impl Attribute {
             mpi::check(mpi::PMPI_Comm_size(comm, &mut size))?;
             let place = Place { rank: rank as usize, size: size as usize, parts: Vec::new() };
             // A rank that is alone only copies, which is not worth a thread.
-            let state =
-                if is_inter != 0 || size == 1 { State::WithMpi } else { State::Undecided(0) };
+            let may_serve = is_inter == 0 && size > 1 && ranks_of_this_job(comm, size)? == size;
+            let state = if may_serve { State::Undecided(0) } else { State::WithMpi };
             let attribute = Box::into_raw(Box::new(Self { place, state }));
             mpi::check(mpi::PMPI_Comm_set_attr(comm, process.key, attribute.cast()))?;
             Ok(attribute)
@@ -118,10 +118,10 @@ impl Attribute {
                 }
                 Outcome::Later => State::Undecided(calls),
                 Outcome::Never => State::WithMpi,
-                Outcome::TimedOut => State::Failed(error_code(
+                Outcome::Broken(Breakdown::TimedOut) => State::Failed(error_code(
                     "not all ranks reached the communicator's first call in time (IBCOMM_TIMEOUT)",
                 )),
-                Outcome::Raised(code) => {
+                Outcome::Broken(Breakdown::Raised(code)) => {
                     *state = State::Failed(code);
                     return Some(Err(Fault::Raised(code)));
                 }
@@ -155,6 +155,29 @@ impl State {
             twin.close_in_background();
         }
     }
+}
+
+/// How many of the `size` ranks of `comm` are in this process's `MPI_COMM_WORLD`. A job that was
+/// spawned or connected to may not have preloaded this library, and would never answer a vote.
+///
+/// # Safety
+/// This thread may call MPI, and `comm` is a live intracommunicator.
+unsafe fn ranks_of_this_job(comm: Handle, size: c_int) -> Result<c_int, c_int> {
+    if comm == HEADER.comm_world {
+        return Ok(size);
+    }
+    let ([mut members, mut world, mut both], mut count) = ([Handle::UNSET; 3], 0);
+    // SAFETY: the caller's promise. This process is in all three groups, so none is predefined.
+    unsafe {
+        mpi::check(mpi::PMPI_Comm_group(comm, &mut members))?;
+        mpi::check(mpi::PMPI_Comm_group(HEADER.comm_world, &mut world))?;
+        mpi::check(mpi::PMPI_Group_intersection(members, world, &mut both))?;
+        mpi::check(mpi::PMPI_Group_size(both, &mut count))?;
+        for mut group in [members, world, both] {
+            mpi::check(mpi::PMPI_Group_free(&mut group))?;
+        }
+    }
+    Ok(count)
 }
 
 /// A new code of class `MPI_ERR_OTHER`, whose string is the error's text.

@@ -7,7 +7,6 @@ use std::{fs, thread};
 use ibcomm::{Communicator, ErrorKind};
 use rustix::process::{Resource, getrlimit};
 
-use crate::mpi::HEADER;
 use crate::progress;
 
 /// The calls that earn a start-up back, roughly.
@@ -104,13 +103,9 @@ impl Twin {
 }
 
 /// Waits until all communicators have closed, and returns how many there ever were.
-///
-/// # Safety
-/// This thread may call MPI.
-pub unsafe fn await_closings() -> usize {
+pub fn await_closings(waiting: impl Fn()) -> usize {
     while ledger().communicators > 0 {
-        // SAFETY: the caller's promise.
-        unsafe { progress::poke(HEADER.comm_world) };
+        waiting();
         thread::sleep(Duration::from_micros(200));
     }
     ledger().starts

@@ -57,7 +57,8 @@ mod large_counts {
 }
 
 /// Ends the service before any of the program's own clean-up callbacks runs, so that the calls in
-/// those go to the MPI on every rank.
+/// those go to the MPI on every rank. It waits for other ranks only afterwards, since one of them
+/// may need a message from such a callback in order to get here.
 ///
 /// # Safety
 /// As for the MPI's own.
@@ -65,7 +66,11 @@ mod large_counts {
 pub unsafe extern "C-unwind" fn MPI_Finalize() -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
-        let _ = catch_unwind(|| process::finish());
-        mpi::PMPI_Finalize()
+        let was_serving = catch_unwind(|| process::stop_serving()).unwrap_or(false);
+        let code = mpi::PMPI_Finalize();
+        if was_serving {
+            let _ = catch_unwind(|| process::finish(|| ()));
+        }
+        code
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
 
-/// A communicator, datatype, operation or request. `header.c` checks its size.
+/// A communicator, group, datatype, operation or request. `header.c` checks its size.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Handle(Raw);
@@ -79,6 +79,10 @@ unsafe extern "C-unwind" {
     pub fn PMPI_Comm_rank(comm: Handle, rank: &mut c_int) -> c_int;
     pub fn PMPI_Comm_size(comm: Handle, size: &mut c_int) -> c_int;
     pub fn PMPI_Comm_test_inter(comm: Handle, flag: &mut c_int) -> c_int;
+    pub fn PMPI_Comm_group(comm: Handle, group: &mut Handle) -> c_int;
+    pub fn PMPI_Group_intersection(one: Handle, other: Handle, both: &mut Handle) -> c_int;
+    pub fn PMPI_Group_size(group: Handle, size: &mut c_int) -> c_int;
+    pub fn PMPI_Group_free(group: &mut Handle) -> c_int;
     pub fn PMPI_Comm_create_keyval(
         copy: OnCopy,
         delete: OnDelete,

@@ -13,7 +13,7 @@ use crate::call::Call;
 use crate::elements::Elements;
 use crate::mpi::{self, HEADER, Handle, SUCCESS};
 use crate::settings::Settings;
-use crate::{budget, log};
+use crate::{budget, log, progress};
 
 pub struct Process {
     /// The key of each communicator's [`Attribute`].
@@ -31,7 +31,7 @@ pub enum Fault {
 }
 
 static PROCESS: OnceLock<Option<Process>> = OnceLock::new();
-static HAS_FINISHED: AtomicBool = AtomicBool::new(false);
+static HAS_STOPPED: AtomicBool = AtomicBool::new(false);
 
 /// Served calls are added when their communicator ends, which keeps this off their path.
 pub static SERVED: AtomicU64 = AtomicU64::new(0);
@@ -83,20 +83,21 @@ pub fn starting<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Closes every communicator, and says what was served.
+/// Begins to close every communicator. False if that had been done.
 ///
 /// # Safety
-/// This thread may call MPI, and no other is in a call.
-pub unsafe fn finish() {
-    if HAS_FINISHED.swap(true, Relaxed) {
-        return;
-    }
-    log::start();
+/// No thread is in a call.
+pub unsafe fn stop_serving() -> bool {
+    let was_serving = !HAS_STOPPED.swap(true, Relaxed);
     // SAFETY: the caller's promise.
-    let communicators = unsafe {
-        attribute::end_all();
-        budget::await_closings()
-    };
+    unsafe { attribute::end_all() };
+    was_serving
+}
+
+/// Waits until every communicator has closed, and says what was served.
+pub fn finish(waiting: impl Fn()) {
+    log::start();
+    let communicators = budget::await_closings(waiting);
     let (served, passed) = (SERVED.load(Relaxed), PASSED.load(Relaxed));
     tracing::info!(
         "process {} served {served} calls on {communicators} communicators, and passed {passed} to the MPI",
@@ -111,7 +112,7 @@ impl Process {
     /// If MPI is running, this thread may call it.
     #[inline]
     unsafe fn get() -> Option<&'static Self> {
-        if HAS_FINISHED.load(Relaxed) || IS_STARTING.get() {
+        if HAS_STOPPED.load(Relaxed) || IS_STARTING.get() {
             return None;
         }
         // SAFETY: the caller's promise.
@@ -185,6 +186,10 @@ unsafe fn new_key(on_delete: mpi::OnDelete) -> Option<c_int> {
 /// The first thing that it does is to delete the attributes of `MPI_COMM_SELF`.
 unsafe extern "C" fn on_finalize(_: Handle, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
     // SAFETY: this thread is in `PMPI_Finalize`, where MPI still works.
-    let _ = catch_unwind(|| unsafe { finish() });
+    let _ = catch_unwind(|| unsafe {
+        if stop_serving() {
+            finish(|| progress::poke(HEADER.comm_world));
+        }
+    });
     SUCCESS
 }

@@ -33,9 +33,21 @@ pub enum Outcome {
     /// Vote again once it has made enough calls to be worth a start-up.
     Later,
     Never,
+    Broken(Breakdown),
+}
+
+/// Why a vote did not reach its end. The ranks may then be at different points of it.
+#[derive(Clone, Copy)]
+pub enum Breakdown {
     TimedOut,
     /// The MPI has raised this error.
     Raised(c_int),
+}
+
+impl From<Breakdown> for Outcome {
+    fn from(breakdown: Breakdown) -> Self {
+        Self::Broken(breakdown)
+    }
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -59,7 +71,8 @@ pub unsafe fn vote(
     size: usize,
     is_first: bool,
 ) -> Outcome {
-    let ranks = Ranks { comm, rank, size, raised: Rc::default() };
+    let timeout = process.settings.timeout;
+    let ranks = Ranks { comm, rank, size, timeout, breakdown: Rc::default() };
     decide(&process.settings, &ranks, is_first).unwrap_or_else(|outcome| outcome)
 }
 
@@ -76,9 +89,7 @@ fn decide(settings: &Settings, ranks: &Ranks, is_first: bool) -> Result<Outcome,
         doubts_it_pays: budget::starts_are_wasted().into(),
         may_cross_hosts: (settings.names_transport || cfg!(feature = "verbs")).into(),
     };
-    // Only this gather waits for the program. In the later ones, all ranks are known to be here.
-    let deadline = settings.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-    let ballots = ranks.gather(&[own], deadline)?;
+    let ballots = ranks.gather(&[own])?;
 
     let lease =
         lease.map_err(|why| declined(format_args!("rank {} declines, as {why}", ranks.rank)))?;
@@ -125,20 +136,23 @@ struct Ranks {
     comm: Handle,
     rank: usize,
     size: usize,
-    /// An error of the MPI's that ibcomm's start-up has met.
-    raised: Rc<Cell<Option<c_int>>>,
+    /// For every gather: a late rank gets through the first, although the others have given up.
+    timeout: Option<Duration>,
+    /// It ends the vote, even if it was ibcomm's start-up that met it.
+    breakdown: Rc<Cell<Option<Breakdown>>>,
 }
 
 impl Ranks {
     /// Every rank's `own`, one after another. All have the same length.
-    fn gather<T: Pod>(&self, own: &[T], deadline: Option<Instant>) -> Result<Vec<T>, Outcome> {
-        if let Some(code) = self.raised.get() {
-            return Err(Outcome::Raised(code));
+    fn gather<T: Pod>(&self, own: &[T]) -> Result<Vec<T>, Breakdown> {
+        if let Some(breakdown) = self.breakdown.get() {
+            return Err(breakdown);
         }
-        let check = |code| {
-            self.raised.set(mpi::check(code).err());
-            mpi::check(code).map_err(Outcome::Raised)
-        };
+        self.exchange(own).inspect_err(|&breakdown| self.breakdown.set(Some(breakdown)))
+    }
+
+    fn exchange<T: Pod>(&self, own: &[T]) -> Result<Vec<T>, Breakdown> {
+        let check = |code| mpi::check(code).map_err(Breakdown::Raised);
         // A collective can't be cancelled, so one that does not end keeps its memory.
         let mut memory =
             ManuallyDrop::new((own.to_vec(), vec![T::zeroed(); own.len() * self.size]));
@@ -154,8 +168,8 @@ impl Ranks {
             check(unsafe { mpi::PMPI_Test(&mut request, &mut is_done, HEADER.status_ignore) })?;
             if is_done != 0 {
                 return Ok(ManuallyDrop::into_inner(memory).1);
-            } else if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return Err(Outcome::TimedOut);
+            } else if self.timeout.is_some_and(|timeout| started.elapsed() >= timeout) {
+                return Err(Breakdown::TimedOut);
             } else if started.elapsed() < YIELD_FOR {
                 thread::yield_now();
             } else {
@@ -167,7 +181,7 @@ impl Ranks {
     /// The value, if this step of start-up has succeeded on all ranks.
     fn unanimous<T>(&self, result: ibcomm::Result<T>) -> Result<T, Outcome> {
         static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-        let failed = self.gather(&[u8::from(result.is_err())], None)?;
+        let failed = self.gather(&[u8::from(result.is_err())])?;
         let first = failed.iter().position(|&failed| failed != 0);
         match result {
             Ok(value) if first.is_none() => Ok(value),
@@ -189,7 +203,6 @@ impl Bootstrap for Ranks {
         self.size
     }
 
-    /// It ignores the deadline: a gather that one rank abandoned would spoil the communicator.
     fn allgather(
         &mut self,
         record: &[u8],
@@ -197,10 +210,10 @@ impl Bootstrap for Ranks {
         _waiting: &mut dyn FnMut(),
     ) -> Result<Vec<Vec<u8>>, BootstrapError> {
         let failed = |_| BootstrapError::Other("MPI_Iallgather failed".into());
-        let lens = self.gather(&[record.len()], None).map_err(failed)?;
+        let lens = self.gather(&[record.len()]).map_err(failed)?;
         let mut padded = record.to_vec();
         padded.resize(lens.iter().copied().fold(1, usize::max), 0);
-        let all = self.gather(&padded, None).map_err(failed)?;
+        let all = self.gather(&padded).map_err(failed)?;
         Ok(all.chunks(padded.len()).zip(lens).map(|(record, len)| record[..len].to_vec()).collect())
     }
 }

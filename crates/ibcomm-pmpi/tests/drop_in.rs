@@ -13,7 +13,7 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let mut mpicc = Command::new(env!("MPI_WRAPPER"));
     mpicc.args(["-Wall", "-g", "-pthread", "-rdynamic", "-o"]).arg(&program);
     mpicc.args(files.filter(|file| file.extension().is_some_and(|it| it == "c")));
-    mpicc.args([concat!("-Wl,-rpath,", env!("MPI_LIBRARY")), "-ldl"]);
+    mpicc.args([concat!("-Wl,-rpath,", env!("MPI_LIBRARY")), "-ldl", "-lm"]);
     assert!(mpicc.status().expect("these tests need mpicc").success());
     program
 });
@@ -41,9 +41,10 @@ fn run(scenario: &str, ranks: usize, settings: &[&str]) -> (bool, String) {
             ("OMPI_MCA_hwloc_base_binding_policy", "none"),
             ("OMPI_MCA_mpi_yield_when_idle", "1"),
             ("OMPI_MCA_odls_base_sigkill_timeout", "0"),
-            // Only shared memory.
+            // Only shared memory, and loopback between two jobs.
             ("OMPI_MCA_pml", "ob1"),
-            ("OMPI_MCA_btl", "^tcp,openib,ofi,uct,usnic"),
+            ("OMPI_MCA_btl", "^openib,ofi,uct,usnic"),
+            ("OMPI_MCA_btl_tcp_if_include", "lo"),
             ("OMPI_MCA_oob_tcp_if_include", "lo"),
             ("HYDRA_IFACE", "lo"),
             ("I_MPI_HYDRA_IFACE", "lo"),
@@ -109,11 +110,28 @@ fn the_log_counts_the_calls_however_mpi_is_finalised() {
 }
 
 #[test]
-fn tcp_is_used_only_if_it_is_named() {
+#[cfg(open_mpi)]
+fn a_communicator_with_ranks_of_a_spawned_job_stays_with_the_mpi() {
+    check("spawn", 2, &[], "served 5 calls on 1 communicators, and passed 2 to the MPI");
+}
+
+#[test]
+fn tcp_is_used_if_it_is_named() {
     check("served", 2, &["IBCOMM_TRANSPORT=tcp"], FIVE_SERVED);
+}
+
+#[test]
+fn a_communicator_that_would_need_tcp_stays_with_the_mpi() {
+    const OBSTACLE: &str = "no right to make a network namespace";
     let (passed, log) = run("two_hosts", 2, &[]);
-    let reasons = ["stays with the MPI", "no right to make a namespace"];
-    assert!(passed && reasons.iter().any(|reason| log.contains(reason)), "{log}");
+    assert!(passed, "{log}");
+    if log.contains(OBSTACLE) {
+        let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
+        let is_required = required.split(',').any(|name| ["network", "all"].contains(&name.trim()));
+        assert!(!is_required, "network was asked for, but there is {OBSTACLE}");
+        return println!("skipped: {OBSTACLE}");
+    }
+    assert!(log.contains("stays with the MPI"), "{log}");
 }
 
 #[test]
@@ -137,4 +155,9 @@ fn the_default_handler_ends_the_job_with_the_reason() {
 fn a_timeout_that_is_set_covers_the_first_call_too() {
     check_fails("late_at_first", &["IBCOMM_TIMEOUT=100ms"], "first call in time (IBCOMM_TIMEOUT)");
     check_fails("late", &["IBCOMM_TIMEOUT=500ms"], "IBCOMM_TIMEOUT");
+}
+
+#[test]
+fn a_rank_that_comes_after_the_others_timed_out_does_not_hang() {
+    check_fails("come_after_a_timeout", &["IBCOMM_TIMEOUT=100ms"], "both ranks timed out");
 }

@@ -124,6 +124,19 @@ void arguments(void) {
   ranks_that_disagree();
 }
 
+// Rank 1 comes to the first call only once rank 0 has given it up. An abandoned collective leaves
+// MPI in no state to be finalised, so the ranks just exit.
+void come_after_a_timeout(void) {
+  MPI_Comm comm = noting_errors(duplicate());
+  if (rank == 1) MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
+  check_raised(MPI_Barrier(comm), 0, "IBCOMM_TIMEOUT");
+  if (rank == 0) MPI_Send(NULL, 0, MPI_BYTE, 1, 0, WORLD);
+  PMPI_Barrier(WORLD);
+  puts("both ranks timed out");
+  fflush(stdout);
+  exit(1);
+}
+
 // With the default error handler, which ends the job.
 void mismatch(void) {
   int value = 0;

@@ -27,6 +27,11 @@ static int clean_up(MPI_Comm comm, int key, void *value, void *state) {
   return MPI_SUCCESS;
 }
 
+static int say_farewell(MPI_Comm comm, int key, void *value, void *state) {
+  (void)comm, (void)key, (void)value, (void)state;
+  return MPI_Ssend(NULL, 0, MPI_BYTE, 1, 0, WORLD);
+}
+
 static void attach(MPI_Comm comm, MPI_Comm_copy_attr_function *on_copy, MPI_Comm_delete_attr_function *on_delete) {
   int key;
   MPI_Comm_create_keyval(on_copy, on_delete, &key, NULL);
@@ -63,6 +68,9 @@ void lifetimes(void) {
   CHECK(!is_served(duplicate()));
   // The others are left to MPI_Finalize.
   if (rank == 0) MPI_Comm_free(&comms[1]);
+  // Rank 1 gets to MPI_Finalize only once rank 0's has run a callback.
+  if (rank == 0) attach(MPI_COMM_SELF, MPI_COMM_NULL_COPY_FN, say_farewell);
+  if (rank == 1) MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE);
   CHECK(!has_probed_off_the_main_thread);
 }
 

@@ -1,6 +1,7 @@
 // An MPI program that runs the scenario that its argument names. drop_in.rs starts it.
 #include "spy.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <sched.h>
 
@@ -46,7 +47,7 @@ static void two_hosts(void) {
   int has_moved = rank != 1 || unshare(CLONE_NEWNET) == 0;
   PMPI_Allreduce(MPI_IN_PLACE, &has_moved, 1, MPI_INT, MPI_MIN, WORLD);
   if (has_moved) declined();
-  else puts("no right to make a namespace");
+  else puts("no right to make a network namespace");
 }
 
 // Rank 1 never comes to a communicator's first call, or to a later one.
@@ -60,6 +61,23 @@ static void late(void) {
   late_at_first();
 }
 
+// A spawned job does not inherit LD_PRELOAD. It runs this scenario too.
+static void spawn(void) {
+  MPI_Comm bridge, merged;
+  MPI_Comm_get_parent(&bridge);
+  bool is_child = bridge != MPI_COMM_NULL;
+  if (!is_child) {
+    served();
+    char *arguments[] = {"spawn", NULL};
+    MPI_Comm_spawn(program_invocation_name, arguments, 2, MPI_INFO_NULL, 0, WORLD, &bridge, MPI_ERRCODES_IGNORE);
+  }
+  MPI_Intercomm_merge(bridge, is_child, &merged);
+  int ranks = 1;
+  CHECK(MPI_Allreduce(MPI_IN_PLACE, &ranks, 1, MPI_INT, MPI_SUM, merged) == MPI_SUCCESS && ranks == 4);
+  MPI_Comm_free(&merged);
+  MPI_Comm_disconnect(&bridge);
+}
+
 // As a tool or a binding may do.
 static void finalize_directly(void) { served(); }
 
@@ -69,7 +87,7 @@ int main(int argc, char **argv) {
       SCENARIO(results), SCENARIO(arguments), SCENARIO(mismatch), SCENARIO(lifetimes), SCENARIO(churn),
       SCENARIO(shortage), SCENARIO(threads), SCENARIO(served), SCENARIO(declined), SCENARIO(gpu_on_one_rank),
       SCENARIO(bad_setting_on_one_rank), SCENARIO(two_hosts), SCENARIO(late_at_first), SCENARIO(late),
-      SCENARIO(finalize_directly),
+      SCENARIO(come_after_a_timeout), SCENARIO(spawn), SCENARIO(finalize_directly),
   };
   void (*run)(void) = NULL;
   for (int i = 0; i < LENGTH(scenarios); i++)

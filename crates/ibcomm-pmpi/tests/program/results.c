@@ -1,7 +1,8 @@
 // Served calls give what the MPI's own give.
-#include <stdint.h>
-
 #include "spy.h"
+
+#include <fenv.h>
+#include <stdint.h>
 
 enum kind { SIGNED, UNSIGNED, BYTES, REAL, COMPLEX };
 enum collective { ALLREDUCE, REDUCE, BLOCKS, PARTS, COLLECTIVES };
@@ -169,6 +170,8 @@ static void messages_keep_moving(void) {
 }
 
 void results(void) {
+  // As gfortran's -ffpe-trap does.
+  feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
   calls_back = true;
   CHECK(is_served(WORLD));
   calls_back = false;

@@ -40,4 +40,5 @@ bool is_served(MPI_Comm comm);
 MPI_Comm duplicate(void);
 int count_entries(const char *folder);
 
-void results(void), arguments(void), mismatch(void), lifetimes(void), churn(void), shortage(void);
+void results(void), arguments(void), mismatch(void), come_after_a_timeout(void);
+void lifetimes(void), churn(void), shortage(void);
