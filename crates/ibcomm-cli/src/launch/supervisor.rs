@@ -57,6 +57,8 @@ impl Supervisor {
             }
             if self.ended.len() == reported {
                 self.signal_ranks(Signal::KILL);
+                // Their deaths are this process's doing, and no cause of the job's failure.
+                self.running.clear();
                 return Ok(self.has_succeeded());
             }
         }

@@ -61,7 +61,10 @@ fn with_keep_going_the_others_outlast_a_failure() {
     assert!(ended.stdout == "done\n" && ended.stderr.contains("rank 1 failed"), "{ended:?}");
     assert!(lines(3, &mut shell("-n 2 --keep-going", "exit $((6 - 3 * IBCOMM_RANK))")).is_empty());
     let script = "[ $IBCOMM_RANK = 0 ] && kill -STOP $$; exit 6";
-    assert!(lines(6, &mut shell("-n 2 --keep-going", script)).is_empty());
+    // The launcher kills rank 0, and must not blame it, however soon it dies.
+    for _ in 0..20 {
+        assert!(lines(6, &mut shell("-n 2 --keep-going", script)).is_empty());
+    }
 }
 
 #[test]
