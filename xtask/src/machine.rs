@@ -52,7 +52,7 @@ impl Feature {
         match self {
             Self::Verbs => &["ibcomm", "ibcomm-cli", "ibcomm-examples", "ibcomm-transport"],
             Self::Mpi => &["ibcomm-examples"],
-            Self::Cuda => &["ibcomm", "ibcomm-cli", "ibcomm-examples"],
+            Self::Cuda => &["ibcomm", "ibcomm-capi", "ibcomm-cli", "ibcomm-examples"],
             Self::Opencl | Self::Nvtx => &["ibcomm", "ibcomm-cli"],
         }
     }

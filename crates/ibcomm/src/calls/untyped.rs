@@ -1,12 +1,21 @@
 //! Every call in one form, with its type known only at run time. Bindings are built on it.
 
+mod settings;
+
 use std::fmt;
 
+pub use self::settings::set;
 use super::{Request, RequestError};
 pub use crate::call::Operation;
 pub use crate::order::{Address, Counts, Task};
 use crate::order::{ElementType, Operands};
-use crate::{Communicator, DataType, DeviceMemory, DeviceStream, Error, Result};
+use crate::{Communicator, DataType, DeviceMemory, DeviceStream, Error, ErrorKind, Result};
+
+/// An error of a binding's own.
+#[cold]
+pub fn error(kind: ErrorKind, message: impl fmt::Display) -> Error {
+    Error::new(kind, message)
+}
 
 /// A call's input and output. If they are the same range, the call is in place. With no data type,
 /// the elements are bytes that cannot be reduced.
@@ -24,6 +33,11 @@ impl Arrays {
     /// For a call whose arguments a binding has refused.
     pub fn refused(why: impl fmt::Display) -> Self {
         Self(Err(Error::invalid(why)))
+    }
+
+    /// For a call that is to fail with `error`, unless the communicator has failed already.
+    pub fn failing(error: Error) -> Self {
+        Self(Err(error))
     }
 
     /// Host memory. An empty range may be null.
