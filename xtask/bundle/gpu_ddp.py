@@ -1,13 +1,10 @@
-#!/usr/bin/env python3
 """Tests the PyTorch backend on CUDA tensors, with two ranks on this host.
 
-It needs the package ibcomm and the example ddp.py on PYTHONPATH. With `cpu` as its argument it makes
-the same checks on the host, apart from those of streams.
+It needs the package ibcomm and the example ddp.py on PYTHONPATH.
 """
 
 import contextlib
 import os
-import sys
 import tempfile
 from datetime import timedelta
 
@@ -79,5 +76,4 @@ def run(rank: int, kind: str, store: str) -> None:
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (sys.argv[1] if sys.argv[1:] else "cuda", f"{folder}/store")
-        torch.multiprocessing.spawn(run, arguments, RANKS)
+        torch.multiprocessing.spawn(run, ("cuda", f"{folder}/store"), RANKS)

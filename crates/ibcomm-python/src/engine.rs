@@ -11,7 +11,7 @@ use crate::error::{Failure, Result};
 use crate::memory::{Memory, Word};
 use crate::request::Request;
 use crate::wait::{self, Turns, interruptibly, is_in_handler};
-use crate::{call, log, settings};
+use crate::{call, log};
 
 /// One rank's end of a job.
 #[pyclass(frozen, weakref, module = "ibcomm._native")]
@@ -51,14 +51,12 @@ impl Engine {
     /// Uses up the number of a collective whose arguments were refused, and returns what to raise.
     #[cold]
     fn refusal(&self, py: Python<'_>, task: Task<'_>, failure: Failure) -> Failure {
-        let Failure::Refused(_, why) = &failure else { return failure };
-        let counted = self.with(py, |comm| {
-            // SAFETY: there are no arrays.
-            let error = unsafe { untyped::call(comm, task, Arrays::refused(why)) }.err();
-            // A communicator that has failed gives its first error instead.
-            error.filter(|error| error.to_string() != *why).map_or(Ok(()), |it| Err(it.into()))
-        });
-        counted.err().unwrap_or(failure)
+        let Failure::Error(error) = &failure else { return failure };
+        // SAFETY: there are no arrays.
+        let count =
+            |comm: &mut _| unsafe { untyped::call(comm, task, Arrays::failing(error.clone())) };
+        // A communicator that has failed gives its first error instead.
+        self.with(py, |comm| Ok(count(comm)?)).err().unwrap_or(failure)
     }
 
     #[inline]
@@ -84,7 +82,7 @@ impl Engine {
         let built = interruptibly(py, None, || {
             let mut builder = Communicator::builder().wait_hook(wait::hook);
             for (name, text) in &settings {
-                builder = settings::apply(builder, name, text)?;
+                builder = untyped::set(builder, name, text)?;
             }
             Ok(bootstrap.into_iter().fold(builder, ibcomm::Builder::bootstrap).build()?)
         });

@@ -12,7 +12,6 @@ mod error;
 mod log;
 mod memory;
 mod request;
-mod settings;
 mod wait;
 
 #[pyo3::pymodule]

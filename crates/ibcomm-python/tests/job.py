@@ -9,6 +9,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import traceback
@@ -53,7 +54,7 @@ def fork(size, body, killed=()):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             pipe.send((body(rank), None))
-        except BaseException:
+        except BaseException:  # noqa: BLE001 - pytest's failures are no Exceptions.
             pipe.send((None, f"on rank {rank}:\n{traceback.format_exc()}"))
 
     processes, pipes = [], []
@@ -115,7 +116,7 @@ def run_together(commands, variables=None):
     with contextlib.ExitStack() as stack:
         processes = []
         for command, own in zip(commands, variables or [{}] * len(commands), strict=True):
-            output = stack.enter_context(open(os.memfd_create("output"), "w+"))
+            output = stack.enter_context(tempfile.TemporaryFile("w+"))
             process = subprocess.Popen(command, env=os.environ | own, stdout=output, stderr=output)
             stack.enter_context(process)
             # torchrun then ends its workers.

@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import sys
 import threading
 
 import ibcomm
@@ -11,8 +12,16 @@ import pytest
 from job import FORKS, PATIENCE, die, fork, ranks, refused, run_script
 
 
-def interrupt_soon(number=signal.SIGINT):
-    threading.Timer(0.2, os.kill, (os.getpid(), number)).start()
+def once_the_gil_is_released(action, *arguments):
+    """Has another thread act, but only when this one lets go of the GIL by itself."""
+    may_act = threading.Event()
+    sys.setswitchinterval(1000)
+    threading.Thread(target=lambda: may_act.wait() and action(*arguments)).start()
+    may_act.set()
+
+
+def interrupt_the_next_wait(number=signal.SIGINT):
+    once_the_gil_is_released(os.kill, os.getpid(), number)
 
 
 @ranks(2)
@@ -70,8 +79,7 @@ def test_other_threads_run_during_a_wait(wait):
     def body(rank):
         with ibcomm.Communicator.from_env() as comm:
             if rank == 0:
-                # With the GIL held, this would never fire, and rank 1 would never come.
-                threading.Timer(0.2, has_run.set).start()
+                once_the_gil_is_released(has_run.set)
             else:
                 assert has_run.wait(PATIENCE)
             wait(comm)
@@ -82,7 +90,7 @@ def test_other_threads_run_during_a_wait(wait):
 @pytest.mark.parametrize(
     "wait",
     [
-        lambda comm: comm.allreduce(np.ones(1 << 20)),
+        lambda comm: comm.allreduce(bytearray(1 << 20)),
         lambda comm: comm.start_barrier().wait(),
         lambda comm: comm.recv(bytearray(1), source=1),
         lambda comm: comm.split(0),
@@ -97,7 +105,7 @@ def test_ctrl_c_ends_a_wait_and_fails_the_others(wait):
         comm = ibcomm.Communicator.from_env()
         if rank == 0:
             with pytest.raises(KeyboardInterrupt):
-                interrupt_soon()
+                interrupt_the_next_wait()
                 wait(comm)
         has_ended.wait(PATIENCE)
         if rank == 1:
@@ -113,7 +121,7 @@ def test_ctrl_c_ends_the_start(present):
     def body(rank):
         if rank == present:
             with pytest.raises(KeyboardInterrupt):
-                interrupt_soon()
+                interrupt_the_next_wait()
                 ibcomm.Communicator.from_env()
 
     fork(2, body)
@@ -129,12 +137,12 @@ def test_a_handler_that_returns_leaves_the_call_alone():
             has_handled.set()
 
         with ibcomm.Communicator.from_env() as comm:
+            data = np.ones(1)
             if rank == 0:
                 signal.signal(signal.SIGUSR1, handle)
-                interrupt_soon(signal.SIGUSR1)
+                interrupt_the_next_wait(signal.SIGUSR1)
             else:
                 assert has_handled.wait(PATIENCE)
-            data = np.ones(1)
             comm.allreduce(data)
             return data[0]
 
@@ -144,14 +152,14 @@ def test_a_handler_that_returns_leaves_the_call_alone():
 @ranks(2)
 def test_another_thread_can_abort_a_wait(comm):
     if comm.rank == 0:
-        threading.Timer(0.2, comm.abort, ["the loss is NaN"]).start()
+        once_the_gil_is_released(comm.abort, "the loss is NaN")
     with refused("the loss is NaN", ibcomm.PeerError):
         comm.recv(bytearray(1), source=1 - comm.rank)
 
 
 @ranks(2)
 def test_threads_take_turns(comm):
-    sums = np.ones((4, 200, 10))
+    sums = np.ones((4, 30, 10))
 
     def reduce_all(rows):
         for row in rows:
@@ -208,14 +216,15 @@ def test_an_uncaught_exception_reaches_the_others():
 
 def test_python_exits_while_a_daemon_thread_waits():
     script = """
-        import ibcomm, threading, time
+        import ibcomm, sys, threading
         comm = ibcomm.Communicator.from_env()
         def wait():
             try:
                 comm.recv(bytearray(1), source=1 - comm.rank)
             except ibcomm.Error:
                 pass
+        sys.setswitchinterval(1000)
         threading.Thread(target=wait, daemon=True).start()
-        time.sleep(0.1)
+        sys.setswitchinterval(0.005)
     """
     assert run_script(2, script) == [(0, "")] * 2

@@ -94,11 +94,10 @@ pub(super) fn read_directly(
     // SAFETY: the object is of the table's type, and this thread has the GIL.
     let status = unsafe { (table.export)(object.as_ptr().cast(), &mut exported) };
     let Some(managed) = NonNull::new(exported).filter(|_| status == 0).map(Managed) else {
-        return Err(role.unexported(py, PyErr::fetch(py)));
+        return Err(role.unexported(object, PyErr::fetch(py)));
     };
     // SAFETY: `managed` keeps it.
     let tensor = unsafe { open(managed.0, role) }?;
-    refuse_lazy_views(object, tensor, role)?;
 
     let mut stream = None;
     if let Some(gpu) = gpu_of(tensor.device_type, tensor.device_id) {
@@ -106,7 +105,7 @@ pub(super) fn read_directly(
         // SAFETY: it only writes the handle.
         if unsafe { (table.current_stream)(tensor.device_type, tensor.device_id, &mut handle) } != 0
         {
-            return Err(role.unexported(py, PyErr::fetch(py)));
+            return Err(role.unexported(object, PyErr::fetch(py)));
         }
         stream = Some(Stream { gpu, handle: handle.expose_provenance().max(Stream::DEFAULT) });
         if wanted.is_some_and(|wanted| wanted.gpu == gpu) && wanted != stream {
@@ -116,22 +115,6 @@ pub(super) fn read_directly(
     tensor.to_array(role, stream, Export::Managed(managed)).map(Some)
 }
 
-/// PyTorch may note a conjugation or a negation without doing it, and DLPack has no word for that.
-fn refuse_lazy_views(object: &Bound<'_, PyAny>, tensor: &Tensor, role: Role<'_>) -> Result<()> {
-    let py = object.py();
-    let is_set = |name| match object.getattr_opt(name)? {
-        Some(method) => method.call0()?.is_truthy(),
-        None => Ok(false),
-    };
-    if tensor.kind() == Kind::Complex && is_set(intern!(py, "is_conj"))? {
-        return Err(role.refuse("is a conjugate view: call resolve_conj()"));
-    }
-    match is_set(intern!(py, "is_neg"))? {
-        true => Err(role.refuse("is a negated view: call resolve_neg()")),
-        false => Ok(()),
-    }
-}
-
 /// Reads an array through `__dlpack__`. Its producer makes the call's stream wait for it.
 pub(super) fn read(
     object: &Bound<'_, PyAny>,
@@ -139,7 +122,7 @@ pub(super) fn read(
     wanted: Option<Stream>,
 ) -> Result<Array> {
     let py = object.py();
-    let unexported = |error| role.unexported(py, error);
+    let unexported = |error| role.unexported(object, error);
     let device = object.call_method0(intern!(py, "__dlpack_device__")).and_then(|it| it.extract());
     let (device_type, device_id) = device.map_err(unexported)?;
     let stream = gpu_of(device_type, device_id).map(|gpu| {
@@ -155,7 +138,6 @@ pub(super) fn read(
         // SAFETY: as above.
         unsafe { tensor.cast::<Tensor>().as_ref() }
     };
-    refuse_lazy_views(object, tensor, role)?;
     tensor.to_array(role, stream, Export::Capsule(exported.unbind()))
 }
 

@@ -35,6 +35,10 @@ impl Element {
         self.size
     }
 
+    pub fn is_complex(self) -> bool {
+        self.kind == Kind::Complex
+    }
+
     /// What the library sees. With none, it sees bytes.
     #[inline]
     pub fn data_type(self) -> Option<DataType> {

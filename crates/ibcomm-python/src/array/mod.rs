@@ -4,6 +4,7 @@ mod buffer;
 mod dlpack;
 mod element;
 mod place;
+mod pytorch;
 
 use std::fmt::Display;
 
@@ -38,7 +39,17 @@ impl Array {
         is_written: bool,
         stream: Option<Stream>,
     ) -> Result<Self> {
-        let (py, role) = (object.py(), Role { what, is_written });
+        let role = Role { what, is_written };
+        let array = Self::export(object, role, stream)?;
+        if !matches!(array.export, Export::Buffer(_)) && !array.place.is_empty() {
+            pytorch::check(object, &array, role)?;
+        }
+        Ok(array)
+    }
+
+    #[inline]
+    fn export(object: &Bound<'_, PyAny>, role: Role<'_>, stream: Option<Stream>) -> Result<Self> {
+        let py = object.py();
         let has_dlpack = || object.hasattr(intern!(py, "__dlpack__"));
         // SAFETY: it is a live object.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
@@ -48,7 +59,7 @@ impl Array {
             };
             // Device arrays may offer a buffer, and then refuse it.
             if !has_dlpack()? {
-                return Err(role.unexported(py, error));
+                return Err(role.unexported(object, error));
             }
         } else if let Some(array) = dlpack::read_directly(object, role, stream)? {
             return Ok(array);
@@ -90,8 +101,11 @@ impl Role<'_> {
         Failure::invalid(format_args!("{} {why}", self.what))
     }
 
-    fn unexported(self, py: Python<'_>, error: PyErr) -> Failure {
-        Failure::because(py, format_args!("{} cannot be exported", self.what), error)
+    fn unexported(self, object: &Bound<'_, PyAny>, error: PyErr) -> Failure {
+        if let Some(layout) = pytorch::odd_layout(object) {
+            return self.refuse(format_args!("is {layout}, not dense"));
+        }
+        Failure::because(object.py(), format_args!("{} cannot be exported", self.what), error)
     }
 
     #[inline]

@@ -50,10 +50,7 @@ impl Place {
         let handle = ptr::with_exposed_provenance_mut(stream.handle);
         // SAFETY: the same contract, since a call uses its stream only as it starts.
         let opened = unsafe { ibcomm::cuda::ExternalStream::from_raw(stream.gpu, handle) };
-        let opened = Some(opened.map_err(|why| {
-            let error = ibcomm::Error::from(why);
-            crate::error::Failure::Refused(error.kind(), error.to_string())
-        })?);
+        let opened = Some(opened.map_err(ibcomm::Error::from)?);
         Ok(Self { address, bytes, stream: Some(stream), opened })
     }
 
@@ -70,6 +67,11 @@ impl Place {
 
     pub fn is_empty(&self) -> bool {
         self.bytes == 0
+    }
+
+    pub fn lies_within(&self, start: usize, bytes: usize) -> bool {
+        let end = self.address.checked_sub(start).and_then(|offset| offset.checked_add(self.bytes));
+        start != 0 && end.is_some_and(|end| end <= bytes)
     }
 
     pub fn stream(&self) -> Option<Stream> {

@@ -220,11 +220,11 @@ class Collectives(dist.ProcessGroup):
 
     def alltoall(self, received: Tensors, sent: Tensors, opts: Any = None) -> Work:
         outputs = Outputs()
-        counts = [
+        sends, receives = (
             [tensor.numel() for tensor in self._one_a_rank("alltoall", tensors)]
             for tensors in (sent, received)
-        ]
-        call = ("alltoall", joined(sent), outputs.parts(received), *counts)
+        )
+        call = ("alltoall", joined(sent), outputs.parts(received), sends, receives)
         return self._run([call], outputs, opts)
 
     def all_to_all_single(
@@ -236,15 +236,15 @@ class Collectives(dist.ProcessGroup):
         opts: Any = None,
     ) -> Work:
         outputs, size, data = Outputs(), self._engine.size, readable(input)
-        counts = [
-            [count * math.prod(tensor.shape[1:]) for count in rows]
-            or [tensor.numel() // size] * size
-            for tensor, rows in ((input, input_rows), (output, output_rows))
-        ]
-        # Whether all parts are equal is more than one rank can know.
-        return self._run(
-            [("alltoall", data, outputs.written(output, data), *counts)], outputs, opts
-        )
+
+        # It always has counts, since one rank cannot know whether all parts are equal.
+        def counts(tensor: Tensor, rows: Sequence[int]) -> list[int]:
+            row = math.prod(tensor.shape[1:])
+            return [count * row for count in rows or [len(tensor) // size] * size]
+
+        sends, receives = counts(input, input_rows), counts(output, output_rows)
+        call = ("alltoall", data, outputs.written(output, data), sends, receives)
+        return self._run([call], outputs, opts)
 
     def barrier(self, opts: Any = None) -> Work:
         earlier, self._delivering = self._delivering, []

@@ -61,6 +61,8 @@ class Outputs:
 
     def written(self, tensor: Tensor, apart_from: Tensor | None = None) -> Tensor:
         """Memory for an output."""
+        if tensor.layout is not torch.strided:
+            return tensor
         own = tensor if is_plain(tensor) else tensor.detach()
         will_do = is_plain(own) and not (apart_from is not None and overlap(own, apart_from))
         return self.updated(tensor, own if will_do else _like(tensor))
