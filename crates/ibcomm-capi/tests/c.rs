@@ -26,7 +26,8 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     let files = fs::read_dir(Path::new(CRATE).join("tests/program")).unwrap();
     let files = files.map(|file| file.unwrap().path());
     let mut cc = Command::new("cc");
-    cc.current_dir(&folder).args(["-Wall", "-Wextra", "-Werror", "-g", "-pthread", "-o", "program"]);
+    cc.current_dir(&folder)
+        .args(["-Wall", "-Wextra", "-Werror", "-g", "-pthread", "-o", "program"]);
     cc.arg("-I").arg(Path::new(CRATE).join("include"));
     cc.args(files.filter(|file| file.extension().is_some_and(|it| it == "c")));
     output_of(cc.args(["libibcomm.so.1", "-Wl,-rpath,$ORIGIN", "-ldl"]));
@@ -75,7 +76,8 @@ fn check(scenario: &str, ranks: usize) {
 fn the_header_the_library_and_these_tests_have_the_same_functions() {
     let header = fs::read_to_string(Path::new(CRATE).join("include/ibcomm.h")).unwrap();
     let words = header.split([' ', '*', '\n']).filter_map(|word| Some(word.split_once('(')?.0));
-    let declared: BTreeSet<_> = words.filter(|name| name.starts_with("ibcomm_")).collect();
+    let is_function = |name: &&str| name.starts_with("ibcomm_") && !name.ends_with(')');
+    let declared: BTreeSet<_> = words.filter(is_function).collect();
     let symbols = |which, file: &Path| output_of(Command::new("nm").args(["-DP", which]).arg(file));
     fn names(listing: &str) -> impl Iterator<Item = &str> {
         listing.lines().filter_map(|line| line.split(' ').next())

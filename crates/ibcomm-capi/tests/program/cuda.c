@@ -38,7 +38,8 @@ void test_cuda(void) {
     CU(cuDevicePrimaryCtxRetain, (void **, int), &context, 0);
     CU(cuCtxSetCurrent, (void *), context);
 
-    ibcomm_communicator_t *comm = join();
+    ibcomm_communicator_t *world = join(), *comm;
+    OK(ibcomm_duplicate(world, &comm));
     check_calls(ibcomm_on_cuda(comm, 0, NULL), &(struct memory){upload, download}, 3);
     CU(cuStreamCreate, (void **, unsigned), &stream, 0);
     ibcomm_communicator_t *gpu = ibcomm_on_cuda(comm, 0, stream);
@@ -52,6 +53,7 @@ void test_cuda(void) {
     REFUSED(ibcomm_broadcast(ibcomm_on_cuda(comm, 99, stream), device, 4, IBCOMM_I32, 0), "cuda:99");
 
     /* The handle outlives a shrink, and one rank's device memory meets another's host memory. */
+    OK(ibcomm_barrier(world));
     OK(ibcomm_shrink(comm, NULL));
     bool is_on_gpu = ibcomm_rank(comm) == 0;
     int *data = is_on_gpu ? device : host;
@@ -59,4 +61,5 @@ void test_cuda(void) {
     download(is_on_gpu ? host : (int[4]){0}, device, sizeof host);
     CHECK(host[0] == 2 && host[3] == 8);
     leave(comm);
+    leave(world);
 }
