@@ -11,7 +11,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 
 use crate::driver::{self, report, report_wrong};
-use crate::protocol::{Act, Event};
+use crate::protocol::{Act, Event, PANIC_MESSAGE};
 use crate::strangers;
 
 static PANIC_IS_DUE: AtomicBool = AtomicBool::new(false);
@@ -20,7 +20,7 @@ static PANIC_IS_DUE: AtomicBool = AtomicBool::new(false);
 pub fn panic_if_due() {
     if PANIC_IS_DUE.swap(false, SeqCst) {
         report(Event::Injected);
-        panic!("the injected panic");
+        panic!("{PANIC_MESSAGE}");
     }
 }
 

@@ -8,6 +8,9 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+/// Of the one panic that a rank may have.
+pub const PANIC_MESSAGE: &str = "the injected panic";
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Orders {
     Chaos(Role),

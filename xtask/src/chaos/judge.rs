@@ -118,7 +118,8 @@ fn judge_first_error(
         let due = due.reduce(|a, b| format!("{a} or {b}")).unwrap_or("no error".into());
         return Err(format!("{due} was due, not {}", Event::Failed(failure.clone())));
     };
-    let waited = time.saturating_sub(trial.injected.ok_or("it failed before the fault")?);
+    let waited = trial.injected.and_then(|injected| time.checked_sub(injected));
+    let waited = waited.ok_or("it failed before the fault")?;
     match promise {
         Promise::Liveness(limit) | Promise::Timeout(limit)
             if waited < limit / 2 && !scenario.is_at_start_up() =>

@@ -6,7 +6,7 @@ use super::execute::Trial;
 use super::fault::{Fault, Link, Memory};
 use super::judge::judge;
 use super::scenario::{Menu, Scenario};
-use crate::ranks::protocol::{Entry, Event, Failure, Stage};
+use crate::ranks::protocol::{Entry, Event, Failure, PANIC_MESSAGE, Stage};
 use crate::ranks::{Exit, Record};
 
 /// Four ranks, two on each host, with a fault on the last in mid-job.
@@ -64,6 +64,18 @@ fn every_rank_must_name_the_dead_one_in_time() {
     check(&kill, &with(1, vec![right.clone(), Event::Wrong("7 for 8".into())]), "rank 2: 7 for 8");
     check(&kill, &Trial { has_hung: true, ..timely() }, "the job hung");
     check(&kill, &Trial { leftovers: vec!["a file".into()], ..timely() }, "left over: a file");
+    let too_soon = Trial { injected: Some(Duration::from_secs(2)), ..timely() };
+    check(&kill, &too_soon, "it failed before the fault");
+
+    let printing = |lines: &[&str]| {
+        let mut trial = timely();
+        trial.records[1].remarks.extend(lines.iter().map(|&it| (Duration::ZERO, it.to_owned())));
+        trial
+    };
+    let panic = "thread 'ibcomm-control' panicked at src/lib.rs:1:1:";
+    check(&kill, &printing(&[panic, PANIC_MESSAGE]), "");
+    check(&kill, &printing(&[panic, "overflow"]), "rank 1: a thread panicked");
+    check(&kill, &printing(&[r#"{"time":{"secs":1,"nanos":0},"event":{"Wr"#]), "garbled");
 }
 
 #[test]

@@ -22,6 +22,7 @@ pub use program::{BuildFlags, Program};
 use protocol::{Entry, Event, Failure};
 
 const POLL: Duration = Duration::from_millis(10);
+const ENTRY_START: &str = r#"{"time":"#;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -66,14 +67,21 @@ impl Record {
         self.events().any(|event| matches!(event, Event::Finished(_)))
     }
 
-    /// The broken promises that it saw itself, and a job on other links than `links`.
+    /// The broken promises that it saw itself, a job on other links than `links`, and what else it
+    /// printed that may hide one.
     pub fn complaints(&self, links: &[&str]) -> Vec<String> {
         let complaint = |event: &Event| match event {
             Event::Wrong(what) => Some(what.clone()),
             Event::Joined(found) if found != links => Some(format!("its links are {found:?}")),
             _ => None,
         };
-        self.events().filter_map(complaint).collect()
+        let count = |words| self.remarks.iter().filter(|(_, text)| text.contains(words)).count();
+        // A helper thread's panic changes no exit code.
+        let has_panicked = count("panicked at") > count(protocol::PANIC_MESSAGE);
+        let suspicions =
+            [(has_panicked, "a thread panicked"), (count(ENTRY_START) > 0, "a report is garbled")];
+        let suspicions = suspicions.into_iter().filter(|it| it.0).map(|it| it.1.to_owned());
+        self.events().filter_map(complaint).chain(suspicions).collect()
     }
 }
 
@@ -139,7 +147,7 @@ impl Ranks {
                 continue;
             };
             // A panic's message may have begun the line.
-            let (remark, json) = line.split_at(line.find(r#"{"time":"#).unwrap_or(0));
+            let (remark, json) = line.split_at(line.find(ENTRY_START).unwrap_or(0));
             let entry = serde_json::from_str(json).ok();
             let remark = if entry.is_some() { remark } else { &line };
             let record = &mut self.records[rank];
