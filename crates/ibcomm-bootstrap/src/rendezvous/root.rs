@@ -98,7 +98,8 @@ impl Root {
         loop {
             // Ranks that have their answer may leave, or go on, so only the others are watched.
             let (unsent, mut sockets): (Vec<_>, Vec<_>) = (self.connections())
-                .filter_map(|(rank, c)| (!c.is_flushed()).then(|| (rank, c.poll_fd())))
+                .filter(|(_, connection)| !connection.is_flushed())
+                .map(|(rank, connection)| (rank, connection.poll_fd()))
                 .unzip();
             if unsent.is_empty() {
                 let patience = waiter.liveness.map(|limit| limit.min(LONGEST_DELIVERY));

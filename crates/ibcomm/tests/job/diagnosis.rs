@@ -48,7 +48,10 @@ fn a_timeout_names_the_rank_at_the_far_end_of_a_ring() {
 #[test]
 fn a_timeout_follows_a_chain_of_messages() {
     let call = |comm: &mut Communicator| match comm.rank() {
-        3 => Ok(await_signal("gave up")),
+        3 => {
+            await_signal("gave up");
+            Ok(())
+        }
         rank => comm.recv(&mut [0_u64], rank + 1),
     };
     let words = ["a receive of 1 u64, for rank 3", "since call 1", "goes through rank 2"];

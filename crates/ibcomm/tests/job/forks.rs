@@ -41,7 +41,7 @@ fn a_child_is_refused_and_leaves_the_job_alone() {
                 comm.abort_handle().abort();
                 refused(request.wait().map(drop).map_err(Into::into));
                 refused(comm.barrier());
-                refused(comm.start_barrier().map(drop).map_err(Into::into));
+                refused(comm.start_barrier().map(drop));
                 refused(comm.duplicate().map(drop));
                 refused(if rank == 0 { comm.close() } else { comm.shrink().map(drop) });
             }));
