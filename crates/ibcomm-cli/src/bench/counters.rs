@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::rank;
 
-/// Each is the mean over the calls, on the rank where that is greatest.
+/// Each is of the rank where it is greatest, and all but the last are means over the calls.
 #[derive(Serialize)]
 pub struct Counters {
     messages: f64,
@@ -16,6 +16,8 @@ pub struct Counters {
     copied_bytes: f64,
     work_requests: f64,
     registrations: f64,
+    /// The most work requests that one link has had in flight since the job began.
+    most_in_flight: u64,
 }
 
 impl Counters {
@@ -36,14 +38,16 @@ impl Counters {
             copied_bytes: most(|stats| stats.copied_bytes)?,
             work_requests: most(|stats| stats.work_requests)?,
             registrations: most(|stats| stats.registrations)?,
+            most_in_flight: rank::gather(comm, after.most_in_flight)?.into_iter().fold(0, u64::max),
         })
     }
 }
 
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { messages, sent_bytes, copied_bytes, work_requests, registrations } = self;
+        let Self { messages, sent_bytes, copied_bytes, work_requests, registrations, .. } = self;
         write!(f, "{messages:.2} messages, {sent_bytes:.0} B sent, {copied_bytes:.0} B copied, ")?;
-        write!(f, "{work_requests:.2} work requests, {registrations:.2} registrations")
+        write!(f, "{work_requests:.2} work requests, at most {} in flight, ", self.most_in_flight)?;
+        write!(f, "{registrations:.2} registrations")
     }
 }

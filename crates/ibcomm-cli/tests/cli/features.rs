@@ -64,10 +64,14 @@ fn opencl_works_or_says_why_not() {
 
 #[test]
 fn verbs_works_or_says_why_not() {
-    let line = "IBCOMM_TRANSPORT=verbs bench -e 128k -f 128 -n 2 --memory buffer";
+    let line = "IBCOMM_TRANSPORT=verbs bench -b 8 -e 1M -f 131072 -n 2 --memory buffer";
     #[cfg(feature = "verbs")]
     if is_available("verbs") {
-        assert!(crate::succeeds(line).contains("# links: verbs\n"));
+        let table = crate::succeeds(&format!("{line} --counters"));
+        assert!(table.contains("# links: verbs\n"), "{table}");
+        assert!(table.contains(" 1.00 work requests, at most "), "{table}");
+        assert_eq!(table.matches(" 1048576 B sent, 0 B copied, ").count(), 2, "{table}");
+        assert_eq!(table.matches(" 0.00 registrations").count(), 4, "{table}");
     } else {
         crate::fails(line, 2, "IBCOMM_TRANSPORT names verbs");
     }

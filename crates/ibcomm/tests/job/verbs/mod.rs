@@ -1,5 +1,6 @@
 //! Jobs over a verbs device, which may be Soft-RoCE.
 
+mod counters;
 mod driver;
 mod faults;
 
@@ -61,22 +62,6 @@ fn all_three_links_mix_in_one_job() {
                 _ => {}
             }
         });
-    });
-}
-
-#[test]
-fn a_warm_call_on_buffers_registers_and_copies_nothing() {
-    let Some(job) = job(2) else { return };
-    job.set("IBCOMM_ALGORITHM", "ring").run(|comm| {
-        let (input, mut output) = (comm.alloc(1 << 18).unwrap(), comm.alloc(1 << 18).unwrap());
-        let mut call = || {
-            comm.allreduce::<f32>(&input, &mut output, Op::Sum).unwrap();
-            comm.stats()
-        };
-        let (cold, warm) = (call(), call());
-        assert!(cold.registrations > 0 && warm.registrations == cold.registrations);
-        assert_eq!((warm.sent_bytes, warm.copied_bytes), (2 << 20, 0));
-        assert!(warm.most_in_flight > 1);
     });
 }
 
