@@ -118,7 +118,7 @@ def test_bad_arguments_are_refused_and_leave_the_communicator_usable(comm):
         (lambda: comm.allgather(data, counts=[1, -1]), "count"),
         (lambda: comm.allgather(data, counts=4), "counts"),
         (lambda: comm.allgather(data, counts=[1, 1, 2]), "counts"),
-        (lambda: comm.allgather(data, counts=[1 << 63, 1 << 63]), "counts"),
+        (lambda: comm.allgather(data, counts=[1 << 63, 1 << 63]), "more than any memory"),
         (lambda: comm.alltoall(data, data.copy(), send_counts=[2, 2]), "go together"),
         (lambda: comm.alltoall(data, send_counts=[2, 2], recv_counts=[2, 2]), "in place"),
         (lambda: comm.sendrecv(data, data, dest=0, source=0), "into what it sends"),
