@@ -343,7 +343,7 @@ impl Pipeline {
     }
 
     /// The position that earlier steps keep `node`, which spans `elements`, from passing, if any.
-    #[inline]
+    #[inline(always)]
     fn held_at(
         &self,
         schedule: &Schedule,
@@ -351,6 +351,9 @@ impl Pipeline {
         node: &Node,
         elements: &Range<usize>,
     ) -> Option<usize> {
+        if node.after.is_empty() && node.after_all_of.is_empty() {
+            return None;
+        }
         let cursor = |earlier: usize| &self.cursors[slot * schedule.nodes.len() + earlier];
         if !node.after_all_of.iter().all(|&earlier| cursor(earlier).complete) {
             return Some(0);

@@ -5,6 +5,9 @@ use std::collections::HashMap;
 use crate::plan::{Action, Step};
 use crate::{Collective, Place, Plan};
 
+/// A rank fans out if it sends to this many more ranks than it receives from.
+const FAN_OUT: usize = 3;
+
 /// Which places share memory on this rank. Other ranks may differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Aliasing {
@@ -72,6 +75,7 @@ pub struct Schedule {
     /// Each lane with its steps, in order.
     pub(crate) lanes: Vec<(Lane, Vec<usize>)>,
     peers: Vec<usize>,
+    fans_out: bool,
     aliasing: Aliasing,
     /// By place, whether its own memory is written.
     is_written: [bool; 4],
@@ -94,6 +98,7 @@ impl Schedule {
             nodes: Vec::with_capacity(plan.steps.len()),
             lanes: Vec::new(),
             peers: Vec::new(),
+            fans_out: false,
             aliasing,
             is_written: [false; 4],
         };
@@ -117,6 +122,10 @@ impl Schedule {
         }
         schedule.peers.sort_unstable();
         schedule.peers.dedup();
+        let count = |is_it: fn(&Lane) -> bool| lane_indices.keys().filter(|it| is_it(it)).count();
+        let (to, from) =
+            (count(|it| matches!(it, Lane::To(_))), count(|it| matches!(it, Lane::From(_))));
+        schedule.fans_out = to >= from + FAN_OUT;
         schedule
     }
 
@@ -204,6 +213,12 @@ impl Schedule {
     #[inline]
     pub fn peers(&self) -> &[usize] {
         &self.peers
+    }
+
+    /// Whether this rank feeds so many others that they would wait for its copies.
+    #[inline]
+    pub fn fans_out(&self) -> bool {
+        self.fans_out
     }
 
     /// The aliasing that it was made for.

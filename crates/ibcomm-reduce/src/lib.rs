@@ -37,6 +37,7 @@ mod error;
 mod instruction_set;
 mod kernel;
 mod op;
+mod prefetch;
 mod reference;
 mod slices;
 mod streaming;
@@ -51,7 +52,9 @@ pub use slices::{reduce, reduce_in_place};
 /// For the other ibcomm crates. Not covered by semantic versioning.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::kernel::vector::CACHE_LINE;
     pub use crate::kernel::{Kernel, Output, Source};
+    pub use crate::prefetch::{PREFETCH_BYTES, prefetch, prefetch_for_writing};
     pub use crate::streaming::{copy_streaming, copy_streaming_with, streaming_threshold};
 
     /// The plain scalar definition of every result, which tests hold the kernels to.

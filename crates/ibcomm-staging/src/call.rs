@@ -182,13 +182,14 @@ impl<'a> DeviceCall<'a> {
         let Some(len) = self.exchange.expect(peer, work.left * element, element)? else {
             return Ok(None);
         };
-        let lent = self.exchange.on(peer, |link| match self.stage.ipc.incoming_loan(peer, link) {
-            // A kernel that got it would spoil the caller's whole context.
-            Some(start) if !start.offset.is_multiple_of(element as u64) => {
-                Err(ibcomm_transport::LinkError::Protocol("a misaligned loan"))
-            }
-            lent => Ok(lent),
-        })?;
+        let lent =
+            self.exchange.on(peer, |link| match self.stage.ipc.incoming_loan(peer, link) {
+                // A kernel that got it would spoil the caller's whole context.
+                Some(start) if !start.offset.is_multiple_of(element as u64) => {
+                    Err(ibcomm_transport::LinkError::Protocol("a misaligned loan"))
+                }
+                lent => Ok(lent),
+            })?;
         let origin = lent.map_or(Origin::Link(peer), |start| Origin::Lent(peer, start));
         Ok(Some((operand(origin), work.len.min(len / element))))
     }

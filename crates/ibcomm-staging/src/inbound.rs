@@ -127,6 +127,7 @@ impl Inbound {
             Origin::Link(peer) => {
                 let pooled = self.pinned.pooled(Self::index(number) * self.slot_bytes);
                 let target = Target {
+                    is_streaming: false,
                     start: self.halves(number, 0).0,
                     len: len.min(self.slot_bytes),
                     pooled,

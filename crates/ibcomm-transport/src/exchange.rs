@@ -58,7 +58,7 @@ impl<'a> Exchange<'a> {
 
     /// The length of the next message from `peer`, if it has come. It must belong to this call,
     /// and be whole elements of a transfer that has `left` bytes to go.
-    #[inline]
+    #[inline(always)]
     pub fn expect(
         &mut self,
         peer: usize,
@@ -68,7 +68,9 @@ impl<'a> Exchange<'a> {
         let Some(Incoming { stamp, len }) = self.on(peer, |link| link.peek())? else {
             return Ok(None);
         };
-        if stamp != self.stamp_of_part(self.links.len() + peer) {
+        // A word at a time: wider loads would wait for the link's stores to reach the cache.
+        let expected = self.stamp_of_part(self.links.len() + peer);
+        if stamp.0.iter().zip(expected.0).fold(0, |all, (a, b)| all | (a ^ b)) != 0 {
             return Err(PeerFault::Stamp(peer, stamp));
         }
         if len > left || (len == 0 && left > 0) || len & (element - 1) != 0 {

@@ -62,7 +62,7 @@ pub fn take(
     }
     let mut room = vec![GUARD[0]; most + GUARD.len()];
     // SAFETY: `room` is longer than the target.
-    let moved = unsafe { link.read(&Target { start: room.as_mut_ptr(), len: most, pooled: None }) };
+    let moved = unsafe { link.read(&Target::at(room.as_mut_ptr(), most)) };
     assert!(room.ends_with(&GUARD));
     Ok(moved?.map(|moved| {
         let is_grains = moved.len >= GRAIN && moved.len.is_multiple_of(GRAIN);

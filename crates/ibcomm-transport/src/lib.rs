@@ -25,7 +25,7 @@
 //! while unsafe { near.send(&message) }?.is_none() {}
 //!
 //! while far.peek()?.is_none() {}
-//! let target = Target { start: received.as_mut_ptr(), len: received.len(), pooled: None };
+//! let target = Target::at(received.as_mut_ptr(), received.len());
 //! // SAFETY: `received` outlives the link's use of it.
 //! while unsafe { far.read(&target) }?.is_none() {}
 //! assert_eq!(received, text);

@@ -51,6 +51,8 @@ pub enum Usage {
     Reduce,
     /// Keep it, with [`Link::read`].
     Store,
+    /// The same, where the sender feeds many more links than feed it.
+    FanOut,
 }
 
 /// Bytes offered to [`Link::send`].
@@ -80,6 +82,15 @@ pub struct Target {
     pub len: usize,
     /// Where it is in the link's pool, if it is.
     pub pooled: Option<Location>,
+    /// A hint that nothing will read it soon, so that stores may bypass the cache.
+    pub is_streaming: bool,
+}
+
+impl Target {
+    /// Room that is not in the pool, and that will be read soon.
+    pub fn at(start: *mut u8, len: usize) -> Self {
+        Self { start, len, pooled: None, is_streaming: false }
+    }
 }
 
 /// Numbers a link's unfinished sends, and apart from them its reads. They finish in order.

@@ -73,9 +73,9 @@ pub use stats::Stats;
 /// What sibling crates need. Not part of the stable interface.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::calls::untyped;
     #[cfg(any(test, feature = "_simulation"))]
     pub use crate::engine::simulation::*;
-    pub use crate::calls::untyped;
     pub use crate::engine::{DEFAULT_CHUNK_BYTES, EAGER_BYTES};
     #[cfg(any(test, feature = "_fuzz"))]
     pub mod fuzz {

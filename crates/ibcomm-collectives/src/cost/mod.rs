@@ -15,6 +15,9 @@ use self::tally::{Cuts, Tally};
 use crate::shape::{Widths, window};
 use crate::{Algorithm, Collective, Layout};
 
+/// The bytes of accumulators up to which a pair's arrays stay in the caches.
+const LONGEST_SWAP: usize = 1 << 20;
+
 /// What is known of a call on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Demand {
@@ -88,9 +91,21 @@ impl CostModel {
 
     /// The fastest algorithm of those that `allowed` accepts. `Direct` is the last resort.
     pub fn choose(&self, demand: Demand, allowed: impl Fn(Algorithm) -> bool) -> Algorithm {
+        if self.is_swap(demand) && allowed(Algorithm::Doubling) {
+            return Algorithm::Doubling;
+        }
         let candidates = Algorithm::ALL.iter().copied().filter(|&algorithm| allowed(algorithm));
         let timed = candidates.filter_map(|it| Some((self.predict(demand, it)?.nanoseconds, it)));
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Algorithm::Direct, |(_, fastest)| fastest)
+    }
+
+    /// Two ranks move the same bytes by any allreduce. Between their caches the fold hides behind
+    /// that move, which the prices don't show, and so a second round is a pure loss.
+    fn is_swap(&self, demand: Demand) -> bool {
+        let is_local_pair = self.layout.ranks() == 2 && self.layout.hosts() == 1;
+        (is_local_pair && self.local == Network::SharedMemory)
+            && demand.collective == Collective::Allreduce
+            && demand.bytes <= LONGEST_SWAP >> usize::from(demand.widens)
     }
 
     /// What `algorithm` would take, unless it has no form for the call. Uneven parts count as even.

@@ -8,8 +8,9 @@ use super::arithmetic::{Accumulator, Combine, Replace};
 use super::format::Format;
 #[cfg(target_arch = "x86_64")]
 use super::vector;
-use super::vector::{Block, Portable, Vector, map_lanes, zip_lanes};
+use super::vector::{Block, CACHE_LINE, Portable, Vector, map_lanes, zip_lanes};
 use crate::InstructionSet;
+use crate::prefetch::{PREFETCH_BYTES, prefetch};
 
 /// Blocks in one turn of the main loop. It takes half of AVX2's registers, and makes the loop's
 /// branches on the kinds of source and output cheap enough to need no instance for each.
@@ -226,6 +227,12 @@ unsafe fn fold_blocks<V: Vector, F: Format, C: Combine<F::Wide>, const N: usize>
     let end = to - (to - from) % stride;
     let mut index = from;
     while index < end {
+        // What lies past the end may be a slot that its owner is about to write.
+        let ahead = index + PREFETCH_BYTES / size_of::<F::Stored>();
+        if N > 1 && ahead < end {
+            prefetch_elements::<F>(first, ahead, stride);
+            rest.iter().for_each(|&source| prefetch_elements::<F>(source, ahead, stride));
+        }
         // SAFETY: the module's contract. Blocks are read from every source before they are written.
         unsafe {
             let mut totals = [[std::mem::zeroed::<V>(); 2]; N];
@@ -247,6 +254,18 @@ unsafe fn fold_blocks<V: Vector, F: Format, C: Combine<F::Wide>, const N: usize>
         index = index.wrapping_add(stride);
     }
     end
+}
+
+#[inline(always)]
+fn prefetch_elements<F: Format>(source: Source, index: usize, count: usize) {
+    let lines = |width: usize| {
+        let start = source.start.wrapping_add(index * width);
+        (0..count * width / CACHE_LINE).for_each(|at| prefetch(start.wrapping_add(at * CACHE_LINE)))
+    };
+    match F::IS_NARROW && source.partial {
+        true => lines(size_of::<F::Wide>()),
+        false => lines(size_of::<F::Stored>()),
+    }
 }
 
 /// Combines the source's next blocks into `totals`.

@@ -10,7 +10,8 @@ use bytemuck::Pod;
 
 use super::format::{narrow_f16, widen_f16};
 
-pub(crate) const CACHE_LINE: usize = 64;
+/// The bytes of a cache line.
+pub const CACHE_LINE: usize = 64;
 
 /// The accumulators of one step. Narrowed to 16 bits, they fill one register.
 pub(crate) type Block<V> = [V; 2];

@@ -189,7 +189,7 @@ fn send(link: &mut ShmLink, step: Step) -> Result<Option<u64>, LinkError> {
         len,
         pooled: (step.variant & 2 != 0).then_some(Location { offset: offset as u64, keys: None }),
         may_lend: step.variant & 1 != 0,
-        usage: Usage::Store,
+        usage: Usage::FanOut,
     };
     let is_lent = link.loan_for(&message).is_some();
     message.stamp = stamp(offset, if is_lent { len } else { len.min(link.ring.shared.slot_bytes) });

@@ -5,6 +5,7 @@
 
 mod device;
 mod doorbell;
+mod filler;
 #[cfg(any(test, feature = "_fuzz"))]
 pub(crate) mod fuzz;
 mod layout;
@@ -19,6 +20,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ibcomm_pool::internal::PeerPool;
+use ibcomm_reduce::internal::copy_streaming;
 use rustix::event::{PollFd, PollFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -122,14 +124,15 @@ impl ShmLink {
         if let Some(location) = message.pooled {
             return Some((Carrier::Pool, location.offset));
         }
-        // Bytes that are reduced would be copied once either way, and a slot needs no system call.
-        let pays = message.usage == Usage::Store && message.len >= LEND_PROCESS_FROM;
+        // The kernel pins each page that it reads, which takes longer than both copies through a
+        // slot. But receivers fetch side by side, where their sender would copy for one at a time.
+        let pays = message.usage == Usage::FanOut && message.len >= LEND_PROCESS_FROM;
         (pays && self.ring.shared.theirs().status.reads_process.load(Relaxed) != 0)
             .then(|| (Carrier::Process, message.start.expose_provenance() as u64))
     }
 
     /// The current message, after looking for the next if there is none.
-    #[inline]
+    #[inline(always)]
     fn current(&mut self) -> Result<Option<Current>, LinkError> {
         let current = self.ring.receive()?;
         if let (Some(_), Some(pid)) = (current, self.unprobed) {
@@ -148,7 +151,7 @@ impl ShmLink {
     }
 
     /// The next bytes of `current`, if they are at hand in this address space.
-    #[inline]
+    #[inline(always)]
     fn at_hand(&mut self, current: Current) -> Result<Option<*const [u8]>, LinkError> {
         let (place, len) = (current.place as usize, current.incoming.len);
         let start = match current.carrier {
@@ -158,26 +161,31 @@ impl ShmLink {
             Carrier::Slot => self.ring.shared.their_slot(place),
             Carrier::Pool => (self.peer_pool.resolve(current.place, len))
                 .map_err(LinkError::system("map the peer's pool"))?,
-            Carrier::Process | Carrier::Device => {
-                if self.is_relayed(current)
-                    && (self.fetched.message != self.ring.received
-                        || current.place + GRAIN.min(len) as u64 > self.fetched.end())
-                    && let Some(bytes) = self.relay.ask(&mut self.ring, current)?
-                {
-                    let message = self.ring.received;
-                    self.fetched = Fetched { bytes, message, place: current.place };
-                }
-                let Fetched { bytes, message, place: from } = &self.fetched;
-                if *message != self.ring.received {
-                    return Ok(None);
-                }
-                let rest = bytes.get(place - *from as usize..).unwrap_or_default();
-                let whole_grains = rest.len() - rest.len() % GRAIN;
-                let rest = if rest.len() == len { rest } else { &rest[..whole_grains] };
-                return Ok((!rest.is_empty()).then_some(ptr::from_ref(rest)));
-            }
+            Carrier::Process | Carrier::Device => return self.already_fetched(current),
         };
         Ok(Some(ptr::slice_from_raw_parts(start, len)))
+    }
+
+    /// The same for a loan that is not mapped here.
+    #[inline(never)]
+    fn already_fetched(&mut self, current: Current) -> Result<Option<*const [u8]>, LinkError> {
+        let len = current.incoming.len;
+        if self.is_relayed(current)
+            && (self.fetched.message != self.ring.received
+                || current.place + GRAIN.min(len) as u64 > self.fetched.end())
+            && let Some(bytes) = self.relay.ask(&mut self.ring, current)?
+        {
+            let message = self.ring.received;
+            self.fetched = Fetched { bytes, message, place: current.place };
+        }
+        let Fetched { bytes, message, place: from } = &self.fetched;
+        if *message != self.ring.received {
+            return Ok(None);
+        }
+        let rest = bytes.get((current.place - from) as usize..).unwrap_or_default();
+        let whole_grains = rest.len() - rest.len() % GRAIN;
+        let rest = if rest.len() == len { rest } else { &rest[..whole_grains] };
+        Ok((!rest.is_empty()).then_some(ptr::from_ref(rest)))
     }
 
     fn is_relayed(&self, current: Current) -> bool {
@@ -283,8 +291,13 @@ impl Link for ShmLink {
         let mut len = target.len.min(current.incoming.len);
         if let Some(bytes) = self.at_hand(current)? {
             len = len.min(bytes.len());
-            // SAFETY: both are good for `len` bytes. They overlap only if a process lends to itself.
-            unsafe { ptr::copy(bytes.cast(), target.start, len) };
+            // SAFETY: both are good for `len` bytes, and the link's mappings are nobody's target.
+            unsafe {
+                match target.is_streaming {
+                    true => copy_streaming(bytes.cast(), target.start, len),
+                    false => ptr::copy_nonoverlapping(bytes.cast(), target.start, len),
+                }
+            }
             if current.carrier != Carrier::Pool {
                 self.ring.counters.copied_bytes += len as u64;
             }

@@ -46,8 +46,12 @@ impl Outbox {
     #[inline]
     pub(super) fn cell<'a>(&mut self, shared: &'a Shared) -> Option<&'a Cell> {
         let last_user = (self.sent + 1).saturating_sub(CELLS);
-        let cell = &shared.mine().cells[(self.sent % CELLS) as usize].0;
-        self.is_consumed(shared, last_user).then_some(cell)
+        self.is_consumed(shared, last_user).then_some(self.next_cell(shared))
+    }
+
+    #[inline]
+    pub(super) fn next_cell<'a>(&self, shared: &'a Shared) -> &'a Cell {
+        &shared.mine().cells[(self.sent % CELLS) as usize].0
     }
 
     /// Claims `len` bytes in one piece, at most half the ring, and returns their offset.

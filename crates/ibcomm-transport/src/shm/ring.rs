@@ -3,7 +3,7 @@
 //! This module and those that it uses reach the machine only through [`system`](super::system),
 //! so that `tests/model` can check these very files with loom.
 
-use std::ptr;
+use std::array;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::device::{DeviceLoans, DeviceState};
@@ -62,9 +62,9 @@ impl Ring {
         let len = len.min(self.shared.slot_bytes);
         let carrier = if len <= INLINE_BYTES {
             // The peer polls this line, so it is written in one burst, from registers.
-            let mut words = [0u64; INLINE_BYTES / 8];
-            // SAFETY: the caller vouches for the source, and `words` has room.
-            unsafe { ptr::copy_nonoverlapping(start, words.as_mut_ptr().cast(), len) };
+            // SAFETY: the caller vouches for the source.
+            let words: [u64; INLINE_BYTES / 8] =
+                array::from_fn(|at| unsafe { word(start, len, at) });
             cell.words.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
             Carrier::Inline
         } else {
@@ -100,6 +100,7 @@ impl Ring {
 
     #[inline]
     fn sent(&mut self, len: usize) {
+        self.shared.prepare_to_write(self.outbox.next_cell(&self.shared));
         self.doorbell.ring(&self.shared);
         self.counters.messages += 1;
         self.counters.sent_bytes += len as u64;
@@ -117,12 +118,17 @@ impl Ring {
     /// The cell of the current message, or else of the next.
     #[inline]
     pub(super) fn incoming_cell(&self) -> &Cell {
-        &self.shared.theirs().cells[(self.received % CELLS) as usize].0
+        self.their_cell(self.received)
+    }
+
+    #[inline]
+    fn their_cell(&self, message: u64) -> &Cell {
+        &self.shared.theirs().cells[(message % CELLS) as usize].0
     }
 
     /// The current message, after looking for the next if there is none. Each word of its cell is
     /// read once, so the peer cannot change what was checked.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(&mut self) -> Result<Option<Current>, LinkError> {
         if self.current.is_some() {
             return Ok(self.current);
@@ -144,6 +150,13 @@ impl Ring {
         };
         if place.checked_add(len as u64).is_none_or(|end| end > room as u64) {
             return Err(LinkError::Protocol("a message outside the memory that holds it"));
+        }
+        if carrier == Carrier::Slot {
+            self.shared.prepare_to_read_slot(place as usize, len);
+            // A full slot seldom comes alone.
+            if len == self.shared.slot_bytes {
+                self.shared.prepare_to_read(self.their_cell(self.received + 1));
+            }
         }
         let stamp = Stamp(cell.stamp.each_ref().map(|word| word.load(Relaxed)));
         self.current = Some(Current { incoming: Incoming { stamp, len }, carrier, place });
@@ -201,6 +214,24 @@ impl Ring {
         if self.device.accepted.is_none() {
             DeviceLoans(self).close();
             self.doorbell.socket.hang_up();
+        }
+    }
+}
+
+/// Word number `index` of the `len` bytes at `start`, which are padded with zeros. A `memcpy` and a
+/// load of its result would stall, since a CPU cannot forward such stores.
+///
+/// # Safety
+///
+/// The bytes must be readable.
+#[inline(always)]
+unsafe fn word(start: *const u8, len: usize, index: usize) -> u64 {
+    let (start, len) = (start.wrapping_add(8 * index), len.saturating_sub(8 * index));
+    // SAFETY: `len` bytes are left at `start`.
+    unsafe {
+        match len {
+            8.. => start.cast::<u64>().read_unaligned(),
+            _ => (0..len).fold(0, |word, at| word | u64::from(*start.add(at)) << (8 * at)).to_le(),
         }
     }
 }

@@ -7,17 +7,20 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use std::{io, ptr};
 
 use ibcomm_pool::internal::{Mapping, create_file, sealed_len};
+use ibcomm_reduce::internal::{CACHE_LINE, PREFETCH_BYTES, prefetch, prefetch_for_writing};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
-use super::layout::Half;
+use super::filler::Filler;
+use super::layout::{Cell, Half};
 use super::relay::Hatch;
 
 /// How many messages may be under way in one direction.
 pub(super) const CELLS: u64 = 64;
 
 const HALF_BYTES: usize = (size_of::<Half>() + size_of::<Hatch>()).next_multiple_of(4096);
-const RING_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=1 << 20;
+/// A ring is reused over and over, so it should take only a part of a core's own cache.
+const RING_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=256 << 10;
 /// What a rank's rings may add up to, if it talks to every rank on its host.
 const RING_BUDGET: usize = 8 << 20;
 /// The largest slot: the receiver works on one while the sender fills the next.
@@ -39,6 +42,7 @@ pub(super) struct Shared {
     pub(super) ring_bytes: usize,
     /// The most that a slot holds, which is at most half the ring.
     pub(super) slot_bytes: usize,
+    filler: Filler,
 }
 
 impl Shared {
@@ -58,7 +62,8 @@ impl Shared {
         }
         let mapping = Mapping::writable(file.as_fd(), 0, 2 * part)?;
         let (mine, theirs) = if side == Side::First { (0, part) } else { (part, 0) };
-        Ok(Self { mapping, mine, theirs, ring_bytes, slot_bytes: SLOT_BYTES.min(ring_bytes / 4) })
+        let slot_bytes = SLOT_BYTES.min(ring_bytes / 4);
+        Ok(Self { mapping, mine, theirs, ring_bytes, slot_bytes, filler: Filler::default() })
     }
 
     #[inline]
@@ -89,7 +94,25 @@ impl Shared {
     #[inline]
     pub(super) unsafe fn fill_slot(&self, offset: usize, from: *const u8, len: usize) {
         // SAFETY: the caller vouches for both ranges.
-        unsafe { ptr::copy_nonoverlapping(from, self.at(self.mine + HALF_BYTES + offset), len) };
+        unsafe { self.filler.fill(from, self.at(self.mine + HALF_BYTES + offset), len) };
+    }
+
+    /// Starts to take a cell's cache line back from the peer, so that its next use need not wait.
+    #[inline]
+    pub(super) fn prepare_to_write(&self, cell: &Cell) {
+        prefetch_for_writing(ptr::from_ref(cell).cast());
+    }
+
+    #[inline]
+    pub(super) fn prepare_to_read(&self, cell: &Cell) {
+        prefetch(ptr::from_ref(cell).cast());
+    }
+
+    /// Asks for the start of a slot, up to where a fold's own prefetching begins.
+    #[inline]
+    pub(super) fn prepare_to_read_slot(&self, offset: usize, len: usize) {
+        let lines = (offset..offset + len.min(PREFETCH_BYTES)).step_by(CACHE_LINE);
+        lines.for_each(|line| prefetch(self.their_slot(line)));
     }
 
     /// This end's, and the other's.

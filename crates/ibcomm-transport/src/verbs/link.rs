@@ -167,6 +167,8 @@ impl Link for VerbsLink {
 
 impl Drop for VerbsLink {
     fn drop(&mut self) {
+        let LinkCounters { sent_bytes, work_requests, most_in_flight, .. } = self.counters();
+        tracing::debug!(sent_bytes, work_requests, most_in_flight, "a verbs link closes");
         self.revoke();
     }
 }

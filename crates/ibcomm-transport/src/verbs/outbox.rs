@@ -31,7 +31,7 @@ impl Way {
     fn of(message: &Outgoing) -> (Self, usize) {
         let len = message.len;
         match message.pooled.and_then(|location| location.keys).filter(|_| message.may_lend) {
-            Some(keys) if len >= LEND_FROM && message.usage == Usage::Store => {
+            Some(keys) if len >= LEND_FROM && message.usage != Usage::Reduce => {
                 (Self::Lend(keys), cut(len, MAX_LOAN))
             }
             Some(keys) if len >= DIRECT_FROM => (Self::Direct(keys), cut(len, MAX_PAYLOAD)),

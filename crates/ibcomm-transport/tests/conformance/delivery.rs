@@ -73,7 +73,7 @@ pub fn every_way_to_send_meets_every_way_to_take(kind: Kind) {
             pooled_source: bit(0),
             pooled_target: bit(1),
             may_lend: bit(2),
-            usage: if bit(3) { Usage::Store } else { Usage::Reduce },
+            usage: if bit(3) { Usage::FanOut } else { Usage::Reduce },
             taking: if bit(4) { Taking::Read } else { Taking::View },
             ..Message::plain(len)
         };
@@ -114,7 +114,7 @@ pub fn both_directions_flow_at_once(kind: Kind) {
 
 fn any_message() -> impl Strategy<Value = Message> {
     let len = prop_oneof![6 => 0..300_usize, 3 => 0..40 * KIB, 1 => 0..400 * KIB];
-    let usage = select(&[Usage::Store, Usage::Reduce]);
+    let usage = select(&[Usage::Store, Usage::FanOut, Usage::Reduce]);
     let taking = select(&[Taking::View, Taking::Read, Taking::Both]);
     let bites = prop_oneof![Just(1_usize), 2..9_usize];
     (len, any::<[bool; 3]>(), usage, taking, bites).prop_map(

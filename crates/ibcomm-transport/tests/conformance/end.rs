@@ -52,7 +52,7 @@ impl Message {
             pooled_source: false,
             pooled_target: false,
             may_lend: false,
-            usage: Usage::Store,
+            usage: Usage::FanOut,
             taking: Taking::Read,
             bite: usize::MAX,
         }
@@ -60,7 +60,7 @@ impl Message {
 
     /// From and to pool memory, lent, and taken as `usage` says.
     pub fn pooled(len: usize, usage: Usage) -> Self {
-        let taking = if usage == Usage::Store { Taking::Read } else { Taking::View };
+        let taking = if usage == Usage::Reduce { Taking::View } else { Taking::Read };
         let (pooled_source, pooled_target, may_lend) = (true, true, true);
         Self { pooled_source, pooled_target, may_lend, usage, taking, ..Self::plain(len) }
     }
@@ -263,7 +263,9 @@ impl End {
         } else {
             let pooled = locate(&mut self.locator, start, room, message.pooled_target);
             // SAFETY: the target is kept until its ticket is done or the link is dropped.
-            let moved = unsafe { self.link.read(&Target { start, len: room, pooled }) }?;
+            let moved = unsafe {
+                self.link.read(&Target { start, len: room, pooled, is_streaming: room % 3 == 0 })
+            }?;
             let Some(moved) = moved else { return Ok(false) };
             assert!(moved.len <= room.min(incoming.len));
             assert!(

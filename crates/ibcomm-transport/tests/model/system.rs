@@ -8,7 +8,7 @@ use loom::cell::UnsafeCell;
 pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use loom::sync::{Condvar, Mutex};
 
-use crate::layout::Half;
+use crate::layout::{Cell, Half};
 use crate::ring::Ring;
 
 pub const CELLS: u64 = 2;
@@ -100,6 +100,12 @@ impl Shared {
         let lines = &self.theirs.lines[offset / LINE..][..len.div_ceil(LINE)];
         lines.iter().flat_map(Plain::get).collect()
     }
+
+    pub(crate) fn prepare_to_write(&self, _: &Cell) {}
+
+    pub(crate) fn prepare_to_read(&self, _: &Cell) {}
+
+    pub fn prepare_to_read_slot(&self, _offset: usize, _len: usize) {}
 
     pub fn light_fence(&self) {
         self.mine.clock.fetch_add(1, AcqRel);

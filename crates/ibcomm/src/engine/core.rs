@@ -219,7 +219,7 @@ impl Core {
     }
 
     /// Gives a collective its number, and puts it on the track.
-    #[inline]
+    #[inline(always)]
     fn begin(&mut self, route: Arc<Route>, memory: Admitted, notice: Notice) {
         let stamp = self.control.shared.recorder.record_next(route.stamp);
         if let Some(timeline) = &mut self.workshop.timeline {
@@ -238,7 +238,7 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn take_next(&mut self) {
         while self.current.is_none()
             && let Some(next) = self.queue.pop_front()
@@ -333,8 +333,11 @@ impl Core {
             }
             if let Some(finished) = self.current.take() {
                 self.notices.post(finished.notice, Ok(()));
+                self.planner.take_back(finished.route);
             }
-            self.take_next();
+            if !self.queue.is_empty() {
+                self.take_next();
+            }
         }
         Ok(pass)
     }

@@ -56,6 +56,7 @@ pub(super) struct HostCall<'a> {
     pub(super) kernel: Option<&'a Kernel>,
     pub(super) sources: &'a mut Sources,
     pub(super) may_lend: bool,
+    pub(super) fans_out: bool,
     /// Whether the output is too large for the caches to be of any use.
     pub(super) is_streaming: bool,
 }
@@ -98,6 +99,8 @@ impl HostCall<'_> {
             may_lend: self.may_lend && work.may_lend,
             usage: if self.kernel.is_some() && matches!(from, Place::Input | Place::Partial) {
                 Usage::Reduce
+            } else if self.fans_out {
+                Usage::FanOut
             } else {
                 Usage::Store
             },
@@ -119,7 +122,8 @@ impl HostCall<'_> {
             return Ok(None);
         }
         let (start, pooled) = region.at(work.at);
-        let target = Target { start, len: work.len << region.shift, pooled };
+        let is_streaming = self.streams(into, work);
+        let target = Target { start, len: work.len << region.shift, pooled, is_streaming };
         // SAFETY: see the type. Nothing touches these bytes before the ticket is done.
         let moved = self.exchange.on(from, |link| unsafe { link.read(&target) })?;
         Ok(moved.map(|moved| region.started(moved)))

@@ -95,7 +95,8 @@ pub(super) struct Planner {
     messages: [Arc<Cached>; 2],
     routes: HashMap<Key, Arc<Route>>,
     cached_words: usize,
-    /// Loops repeat a few calls, so these spare most calls the hashing.
+    /// Loops repeat a few calls, so these spare most calls the hashing. A call takes its route out
+    /// and brings it back, since counting references would wait for the links' stores.
     recent: [Option<Arc<Route>>; 4],
     oldest: usize,
 }
@@ -153,15 +154,25 @@ impl Planner {
     ) -> Result<Arc<Route>> {
         let Operands { element, bytes, in_place, .. } = *operands;
         let key = Key { operation, element, bytes, in_place };
-        match self.recent.iter().flatten().find(|route| route.is_for(&key, counts)) {
-            Some(route) => Ok(route.clone()),
+        match self.recent.iter_mut().find_map(|it| it.take_if(|route| route.is_for(&key, counts))) {
+            Some(route) => Ok(route),
             None => self.look_up(key, counts, operands),
         }
     }
 
+    /// Keeps the route of a call that has ended at hand.
+    #[inline]
+    pub(super) fn take_back(&mut self, route: Arc<Route>) {
+        let free = self.recent.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.oldest = (self.oldest + 1) % self.recent.len();
+            self.oldest
+        });
+        self.recent[free] = Some(route);
+    }
+
     #[inline(never)]
     fn look_up(&mut self, key: Key, counts: Counts<'_>, operands: &Operands) -> Result<Arc<Route>> {
-        let route = match self.routes.get(&key).filter(|route| route.is_for(&key, counts)) {
+        Ok(match self.routes.get(&key).filter(|route| route.is_for(&key, counts)) {
             Some(route) => route.clone(),
             None => {
                 let route = Arc::new(self.work_out(key, counts, operands)?);
@@ -174,10 +185,7 @@ impl Planner {
                 self.routes.insert(key, route.clone());
                 route
             }
-        };
-        self.recent[self.oldest] = Some(route.clone());
-        self.oldest = (self.oldest + 1) % self.recent.len();
-        Ok(route)
+        })
     }
 
     fn chunk_bytes(&self) -> usize {

@@ -51,7 +51,7 @@ impl Track {
     ///
     /// The memory must be valid for `program`, and left alone, until a pass has finished it, or
     /// else the workshop has been abandoned and the links revoked. Passes must get the same program.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn begin(
         &mut self,
         workshop: &mut Workshop,
@@ -63,8 +63,9 @@ impl Track {
             Admitted::Host { starts, bytes } => {
                 self.device = None;
                 workshop.lay_out(&mut self.regions, program, starts, bytes)?;
-                // In place, the output has just been read into the cache.
-                self.is_streaming = !schedule.aliasing().in_place && workshop.streams(bytes[1]);
+                // A reduction in place has just read its output into the cache.
+                let is_cached = schedule.aliasing().in_place && program.reduction.is_some();
+                self.is_streaming = !is_cached && workshop.streams(bytes[1]);
                 self.pipeline.begin(schedule, &program.shape);
             }
             Admitted::Device(work) => {
@@ -95,6 +96,7 @@ impl Track {
                 kernel: program.reduction.as_ref().map(|(.., kernel)| kernel),
                 sources: &mut workshop.sources,
                 may_lend: program.may_lend,
+                fans_out: schedule.fans_out(),
                 is_streaming: self.is_streaming,
             };
             return pass(&mut backend, pipeline, ranges, probe, schedule, &program.shape);

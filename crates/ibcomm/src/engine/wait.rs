@@ -121,7 +121,10 @@ impl<'a> Backoff<'a> {
             && !cores[0].patience.is_crowded
         {
             self.passes += 1;
-            hint::spin_loop();
+            // A pause takes longer than a pass, so it is kept for waits that are not brief.
+            if self.stalled_since.is_some() {
+                hint::spin_loop();
+            }
         } else {
             self.wait(pass, cores);
         }

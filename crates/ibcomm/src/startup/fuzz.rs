@@ -65,7 +65,8 @@ fn round_trip<T: Record>(value: T) -> Result<T> {
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let mut random = Rng::with_seed(6);
     let (hello, endpoints) = rank(&mut random);
-    let job = |size| (0..size).flat_map(|_| postcard::to_allocvec(&rank(&mut random)).unwrap()).collect();
+    let job =
+        |size| (0..size).flat_map(|_| postcard::to_allocvec(&rank(&mut random)).unwrap()).collect();
     (1..7).map(job).chain([encode(&Ok(hello)).unwrap(), encode(&Ok(endpoints)).unwrap()]).collect()
 }
 

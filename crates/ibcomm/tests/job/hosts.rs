@@ -9,8 +9,10 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use ibcomm::{Communicator, Op, Result};
+use ibcomm_transport::internal::can_read_own_memory;
 use rustix::process::{
-    DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit,
+    DumpableBehavior, PTracer, Resource, Rlimit, getrlimit, set_dumpable_behavior, set_ptracer,
+    setrlimit,
 };
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
@@ -38,6 +40,9 @@ pub fn exercise(comm: &mut Communicator) -> Result<()> {
     let mut all = vec![0; size * LEN];
     comm.allgather(&mine, &mut all)?;
     assert!(all.chunks(LEN).enumerate().all(|(rank, part)| part == numbers(rank)));
+    let mut data = mine.clone();
+    comm.broadcast(&mut data, 0)?;
+    assert!(data == numbers(0));
     let mut buffer = comm.alloc(LEN)?;
     buffer.copy_from_slice(&mine);
     let buffer = comm.start_allreduce_in_place(buffer, Op::Max)?.wait()?;
@@ -51,6 +56,28 @@ fn is_copied(comm: &mut Communicator, root: usize) -> bool {
     comm.broadcast(&mut data, root).unwrap();
     assert!(data == numbers(root));
     comm.stats().copied_bytes - before >= size_of_val(&data[..]) as u64
+}
+
+/// A job in which the root of a broadcast feeds enough ranks to lend them its private memory.
+pub fn fanning_out() -> Job {
+    Job::of(4).set("IBCOMM_TRANSPORT", "shm").set("IBCOMM_ALGORITHM", "direct")
+}
+
+#[test]
+fn private_memory_is_lent_only_to_many_ranks_at_once() {
+    let pair = Job::of(2).set("IBCOMM_TRANSPORT", "shm").set("IBCOMM_ALGORITHM", "direct");
+    let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    if !can_read_own_memory() || yama.starts_with(['2', '3']) {
+        return skip("network", format_args!("this host forbids cross-memory reads"));
+    }
+    for (job, is_lent) in [(pair, false), (fanning_out(), true)] {
+        job.run(|comm| {
+            // Yama lets only a process's ancestors read it, unless the process says otherwise.
+            let _ = set_ptracer(PTracer::Any);
+            exercise(comm).unwrap();
+            assert_eq!(is_copied(comm, 0), !is_lent);
+        });
+    }
 }
 
 #[test]
@@ -107,8 +134,7 @@ fn cross_memory_reads_are_forbidden() {
     for (way, forbid) in ways.iter().take(if has_seccomp() { 3 } else { 1 }).enumerate() {
         for is_after_the_probe in [false, true] {
             // With these chunks, several loans are under way when the first is refused.
-            let (ranks, chunk) = if way == 1 { (3, "64k") } else { (2, "") };
-            let job = Job::of(ranks).set("IBCOMM_TRANSPORT", "shm").set("IBCOMM_CHUNKSIZE", chunk);
+            let job = fanning_out().set("IBCOMM_CHUNKSIZE", if way == 1 { "64k" } else { "" });
             let logs = job.run_bare(|rank| {
                 give_up_privileges();
                 let mut comm = Communicator::from_env().unwrap();
@@ -117,7 +143,7 @@ fn cross_memory_reads_are_forbidden() {
                     println!("lends: {}", !is_copied(&mut comm, 0));
                 }
                 forbid();
-                line_up("forbidden", rank, ranks);
+                line_up("forbidden", rank, comm.size());
                 exercise(&mut comm).unwrap();
                 assert!(is_copied(&mut comm, 0));
                 comm.close().unwrap();
@@ -141,7 +167,7 @@ fn ranks_in_different_pid_namespaces() {
         let wrapper = |rank| {
             [&site.enter(0)[..], if rank >= first_apart { &apart[..] } else { &[] }].concat()
         };
-        Job::of(2).set("IBCOMM_TRANSPORT", "shm").wrapped(wrapper).run(|comm| {
+        fanning_out().wrapped(wrapper).run(|comm| {
             assert_eq!(std::process::id() == 1, comm.rank() >= first_apart);
             exercise(comm).unwrap();
             assert!(is_copied(comm, 0));

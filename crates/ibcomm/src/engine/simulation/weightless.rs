@@ -44,6 +44,7 @@ impl Actor for Weightless<'_> {
         let program = &self.route.program;
         // With no kernel, and with its copies kept from it, it only hands pointers to the links.
         let host = HostCall {
+            fans_out: false,
             exchange: exchange(&self.route, links),
             regions: &self.regions,
             kernel: None,

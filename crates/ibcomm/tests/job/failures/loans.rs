@@ -2,7 +2,8 @@
 //!
 //! One rank, the sleeper, is stopped in the middle of a call. The other, the quitter, joins that
 //! call, fails, and overwrites its memory. Only then does the sleeper go on from where it was: to
-//! read what it was lent, or to send what the quitter was waiting for.
+//! read what it was lent, or to send what the quitter was waiting for. Any further ranks only
+//! see the call fail.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
@@ -35,9 +36,9 @@ struct Other(Pid);
 
 impl Other {
     fn of(comm: &mut Communicator) -> Self {
-        let mut ids = [0; 2];
+        let mut ids = vec![0; comm.size()];
         comm.allgather(&[process::id() as i32], &mut ids).unwrap();
-        Self(Pid::from_raw(ids[1 - comm.rank()]).unwrap())
+        Self(Pid::from_raw(ids[if comm.rank() == SLEEPER { QUITTER } else { SLEEPER }]).unwrap())
     }
 
     /// The letter that `ps` shows, unless it has ended.
@@ -95,6 +96,8 @@ fn check_case(memory: &impl Arrays, len: usize, flow: Flow, fate: Fate) {
         let outcome = call_until_failure(&mut *array, &mut comm, flow);
         signal(&done);
         Some(outcome)
+    } else if comm.rank() != QUITTER {
+        Some(call_until_failure(&mut *array, &mut comm, flow))
     } else {
         other.wait_until(|| other.state() == Some('T'));
         let (alarm, handle) = (Alarm(other, woken.clone()), comm.abort_handle());

@@ -58,7 +58,13 @@ fn on_host(job: fn(usize) -> Job, memory: fn(usize) -> Host) -> Option<Setup<Hos
 }
 
 test_setup!(mapped, on_host(over_shm, |_| Host::Buffers), check_reader_that_outsleeps_its_lender);
-test_setup!(cross_memory, on_host(over_shm, |_| Host::Slices));
+test_setup!(slots, on_host(over_shm, |_| Host::Slices));
+test_setup!(
+    only cross_memory,
+    on_host(|_| crate::hosts::fanning_out(), |_| Host::Slices),
+    check_failing_lender,
+    check_failing_reader
+);
 test_setup!(tcp, on_host(over_tcp, |_| Host::Either));
 
 type Step = fn(&mut Communicator) -> Result<()>;
