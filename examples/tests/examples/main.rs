@@ -78,6 +78,25 @@ fn elastic_trains_through_the_loss_of_ranks() {
 }
 
 #[test]
+fn elastic_succeeds_under_the_launcher_only_with_keep_going() {
+    let elastic = example("elastic");
+    let launcher = elastic.parent().unwrap().with_file_name("ibcomm");
+    if !launcher.exists() {
+        return eprintln!("skipped: {} has not been built", launcher.display());
+    }
+    let launch = |flags: &[&str]| {
+        let mut command = Command::new(&launcher);
+        command.args(["run", "-n", "3"]).args(flags).arg(&elastic).args(["--lose", "0@20"]);
+        Ended::from(command.output().unwrap())
+    };
+    let kept = launch(&["--keep-going"]);
+    let endings = kept.text.lines().filter_map(|line| line.split_once("200 steps on 2 ranks"));
+    let endings: Vec<_> = endings.map(|(_, ending)| ending).collect();
+    assert!(kept.code == Some(0) && endings.len() == 2 && endings[0] == endings[1], "{kept:#?}");
+    assert_ne!(launch(&[]).code, Some(0));
+}
+
+#[test]
 fn halo_matches_a_serial_run() {
     for size in [1, 2, 5] {
         let ranks = run("halo", size, |command| command);

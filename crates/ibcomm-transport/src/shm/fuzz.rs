@@ -1,6 +1,7 @@
 //! A shared-memory link whose peer may write anything into the memory that they share.
 
 use std::error::Error;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicU64;
@@ -33,6 +34,11 @@ const TAKE: u8 = 7;
 const REPLY: u8 = 8;
 const ACCEPT: u8 = 9;
 const SLEEP: u8 = 10;
+const LOSE_ACCESS: u8 = 11;
+// What the peer does to the relay.
+const FORGE_REQUEST: u8 = 12;
+const FORGE_PIECE: u8 = 13;
+const ACTIONS: u8 = 14;
 
 /// The two ends of a link within this process, whose pools hold `pool`.
 pub fn shm_pair(pool: &[u8]) -> [ShmLink; 2] {
@@ -47,11 +53,10 @@ pub fn shm_pair(pool: &[u8]) -> [ShmLink; 2] {
     })
 }
 
-/// Cells, credits, offers and flags. The link touches only memory that it may, and until the peer
+/// Cells, credits, offers, relays and flags. The link touches only memory that it may, and until the peer
 /// misbehaves it delivers exactly what was sent.
 pub fn shm(bytes: &[u8]) {
-    let [link, peer] = shm_pair(&SOURCE);
-    let mut game = Game { link, peer, is_honest: true, claims: 0, tickets: Vec::new() };
+    let mut game = Game::new();
     let outcome = Step::all(bytes).try_for_each(|step| game.play(step));
     assert!(outcome.is_ok() || !game.is_honest, "{outcome:?}");
 }
@@ -72,6 +77,14 @@ pub fn shm_seeds() -> Vec<Vec<u8>> {
         scripts.push([&open[..], &[step(FORGE_CELL, 0, carrier.pack(32), 8)]].concat());
     }
     scripts.push(vec![step(SEND, 3, 5000, 0), step(REVOKE, 0, 0, 0), step(SLEEP, 0, 0, 0)]);
+    let probed = [step(SEND, 0, 1, 0), takes[2], step(REPLY, 0, 1, 0), step(RECEIVE_ALL, 0, 0, 0)];
+    let relayed = [step(SEND, 1, 70_000, 9), step(LOSE_ACCESS, 0, 0, 0), takes[1]];
+    scripts.push([&probed[..], &relayed].concat());
+    scripts.push([&probed[..], &relayed, &[step(FORGE_PIECE, 0, 0, 2)]].concat());
+    for (ticket, offset) in [(2, 9), (2, 70_008), (2, 70_009), (2, 8), (3, 9)] {
+        let forged = [step(REPLY, 1, 70_000, 9), step(FORGE_REQUEST, 0, ticket, offset)];
+        scripts.push([&probed[..], &forged].concat());
+    }
     let consumed = (std::mem::offset_of!(Half, consumed) / 8) as u32;
     for credit in [step(RECEIVE_ALL, 0, 0, 0), step(SCRIBBLE, 0, consumed, 3)] {
         let replies = [step(REPLY, 0, 16_000, 0); 5];
@@ -85,13 +98,19 @@ struct Game {
     peer: ShmLink,
     is_honest: bool,
     claims: usize,
-    tickets: Vec<u64>,
+    /// What the link has lent: each ticket, and its part of [`SOURCE`].
+    loans: Vec<(u64, Range<usize>)>,
 }
 
 impl Game {
+    fn new() -> Self {
+        let [link, peer] = shm_pair(&SOURCE);
+        Self { link, peer, is_honest: true, claims: 0, loans: Vec::new() }
+    }
+
     fn play(&mut self, step: Step) -> Result<(), LinkError> {
         let Self { link, peer, .. } = self;
-        match step.action % (SLEEP + 1) {
+        match step.action % ACTIONS {
             SEND => drop(send(peer, step)),
             OFFER => {
                 let offer = Offer { handle: [step.variant; 96], len: step.word as usize };
@@ -130,8 +149,9 @@ impl Game {
             }
             TAKE => self.take(step)?,
             REPLY => {
-                self.tickets.extend(send(link, step)?);
-                let done = self.tickets.iter().map(|&ticket| link.send_is_done(ticket));
+                let (offset, len) = range_of(step);
+                self.loans.extend(send(link, step)?.map(|ticket| (ticket, offset..offset + len)));
+                let done = self.loans.iter().map(|&(ticket, _)| link.send_is_done(ticket));
                 assert!(done.rev().collect::<Result<Vec<_>, _>>()?.is_sorted());
                 assert!(!link.send_is_done(link.counters().messages + 1)?);
             }
@@ -143,8 +163,29 @@ impl Game {
                     loans.accept(Arc::new(Opened { len }), len);
                 }
             }
+            LOSE_ACCESS => link.relay.is_needed = true,
+            FORGE_REQUEST => self.forge_request(step.len.into(), step.word as usize)?,
+            FORGE_PIECE => {
+                self.is_honest = false;
+                peer.ring.shared.hatches()[0].served.store(step.word, Relaxed);
+            }
             _ => link.arm().and_then(|()| link.disarm())?,
         }
+        Ok(())
+    }
+
+    /// The link may answer only with what it has lent under that ticket.
+    fn forge_request(&mut self, ticket: u64, offset: usize) -> Result<(), LinkError> {
+        self.is_honest = false;
+        let (link, hatch) = (&mut self.link, self.peer.ring.shared.hatches()[0]);
+        hatch.ticket.store(ticket, Relaxed);
+        hatch.address.store(SOURCE.as_ptr().addr().wrapping_add(offset) as u64, Relaxed);
+        hatch.asked.fetch_add(1, Relaxed);
+        let before = link.counters().copied_bytes;
+        link.relay.serve(&mut link.ring)?;
+        let len = (link.counters().copied_bytes - before) as usize;
+        let covers = |lent: &Range<usize>| lent.contains(&offset) && offset + len <= lent.end;
+        assert!(len == 0 || self.loans.iter().any(|(id, lent)| *id == ticket && covers(lent)));
         Ok(())
     }
 
@@ -158,7 +199,15 @@ impl Game {
             _ => assert!(current.incoming.len > 0),
         }
         let most = SOURCE.len().min(step.len as usize);
-        let taken = take(link, step.variant & 1 == 0, most)?.expect("the message is there");
+        let mut taken = take(link, step.variant & 1 == 0, most)?;
+        if taken.is_none() && link.is_relayed(current) {
+            let _ = self.peer.relay.serve(&mut self.peer.ring);
+            taken = take(link, step.variant & 1 == 0, most)?;
+            if !self.is_honest {
+                return Ok(());
+            }
+        }
+        let taken = taken.expect("the message is there");
         assert!(current.carrier != Carrier::Pool || end <= SOURCE.len());
         assert!(link.fetched.bytes.len() <= FETCH_BYTES);
         if self.is_honest {
@@ -241,6 +290,23 @@ mod tests {
         assert!(link.device_loans().unwrap().claim_offer().is_some());
         peer.ring.shared.theirs().device.answer.store(0, Relaxed);
         assert!(link.device_loans().unwrap().claim_offer().is_none());
+    }
+
+    #[test]
+    fn a_relay_serves_only_what_is_lent() {
+        let is_served = |ticket, offset| {
+            let mut game = Game::new();
+            let steps = [(SEND, 0, 1), (TAKE, 0, 1), (REPLY, 0, 1), (RECEIVE_ALL, 0, 0)];
+            for (action, variant, len) in steps.into_iter().chain([(REPLY, 1, 70_000)]) {
+                game.play(Step::new(action, variant, len, 9)).unwrap();
+            }
+            game.forge_request(ticket, offset).is_ok()
+        };
+        if !super::super::can_read_own_memory() {
+            return eprintln!("skipped: process_vm_readv is refused");
+        }
+        assert!(is_served(2, 9) && is_served(2, 70_008));
+        assert!(!is_served(2, 8) && !is_served(2, 70_009) && !is_served(1, 9) && !is_served(3, 9));
     }
 
     #[test]

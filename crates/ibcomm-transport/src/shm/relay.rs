@@ -18,11 +18,11 @@ const WORDS: usize = 384;
 #[repr(C, align(128))]
 pub(super) struct Hatch {
     /// How many pieces this end has asked for. Storing it publishes the ticket and the address.
-    asked: AtomicU64,
-    ticket: AtomicU64,
-    address: AtomicU64,
+    pub(super) asked: AtomicU64,
+    pub(super) ticket: AtomicU64,
+    pub(super) address: AtomicU64,
     /// The last of the other's requests that this end has answered. Storing it publishes the piece.
-    served: AtomicU64,
+    pub(super) served: AtomicU64,
     piece: [AtomicU64; WORDS],
 }
 
