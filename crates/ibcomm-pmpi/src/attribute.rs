@@ -14,6 +14,7 @@ use crate::budget::{CALLS_WORTH_A_START, Twin};
 use crate::call::{Call, Place};
 use crate::mpi::{self, HEADER, Handle, SUCCESS};
 use crate::process::{self, Fault, Process};
+use crate::progress;
 use crate::start::{self, Breakdown, Outcome};
 
 /// MPI lets one thread at a time make a collective call on a communicator, so this needs no lock.
@@ -130,6 +131,8 @@ impl Attribute {
         match state {
             State::Served(twin) => {
                 twin.calls += 1;
+                // SAFETY: the caller's promise.
+                unsafe { progress::poke_now_and_then(comm) };
                 // SAFETY: the caller's promise. No rank of a served communicator has GPU buffers.
                 let result = unsafe { call.run(&mut twin.comm) }.map_err(error_code);
                 if let Err(code) = result {

@@ -1,7 +1,7 @@
 //! Bounds what ibcomm's communicators take from the program, and gives it back without waiting.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ibcomm::{Communicator, ErrorKind};
@@ -14,6 +14,10 @@ pub const CALLS_WORTH_A_START: u32 = 100;
 /// After this many communicators have made fewer, each new one must first make that many.
 const MOST_WASTED_STARTS: usize = 64;
 
+/// How long a close may take before the program is taken to have freed on some ranks only.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
+const NAP: Duration = Duration::from_micros(200);
+
 const DESCRIPTORS_PER_COMMUNICATOR: u64 = 16;
 const DESCRIPTORS_PER_PEER: u64 = 4;
 /// In a larger communicator, a rank has links to few of the others.
@@ -24,10 +28,18 @@ struct Ledger {
     descriptors: u64,
     starts: usize,
     wasted_starts: usize,
+    closings: usize,
+    last_closing: Option<Instant>,
 }
 
-static LEDGER: Mutex<Ledger> =
-    Mutex::new(Ledger { communicators: 0, descriptors: 0, starts: 0, wasted_starts: 0 });
+static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
+    communicators: 0,
+    descriptors: 0,
+    starts: 0,
+    wasted_starts: 0,
+    closings: 0,
+    last_closing: None,
+});
 
 fn ledger() -> MutexGuard<'static, Ledger> {
     LEDGER.lock().unwrap_or_else(PoisonError::into_inner)
@@ -39,8 +51,26 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// At a limit it waits for closes that are under way, so that their timing does not decide
+    /// which library adds a sum.
+    pub fn take(
+        ranks: usize,
+        most_communicators: usize,
+        waiting: impl Fn(),
+    ) -> Result<Self, &'static str> {
+        loop {
+            let Ledger { closings, last_closing, .. } = *ledger();
+            let is_recent = last_closing.is_some_and(|began| began.elapsed() < CLOSING_PATIENCE);
+            match Self::take_now(ranks, most_communicators) {
+                Err(_) if closings > 0 && is_recent => waiting(),
+                outcome => return outcome,
+            }
+            thread::sleep(NAP);
+        }
+    }
+
     /// Links open on first use, when it is too late to turn back, so their descriptors count now.
-    pub fn take(ranks: usize, most_communicators: usize) -> Result<Self, &'static str> {
+    fn take_now(ranks: usize, most_communicators: usize) -> Result<Self, &'static str> {
         let peers = (ranks - 1).min(MOST_PEERS) as u64;
         let descriptors = DESCRIPTORS_PER_COMMUNICATOR + DESCRIPTORS_PER_PEER * peers;
         let mut ledger = ledger();
@@ -88,13 +118,17 @@ impl Twin {
     /// in different orders, or on some ranks only.
     pub fn close_in_background(self) {
         let Self { comm, calls, lease } = self;
-        ledger().wasted_starts += usize::from(calls < CALLS_WORTH_A_START.into());
+        let mut books = ledger();
+        books.wasted_starts += usize::from(calls < CALLS_WORTH_A_START.into());
+        (books.closings, books.last_closing) = (books.closings + 1, Some(Instant::now()));
+        drop(books);
         let close = move || {
             // Any other error has been reported, or concerns no call.
             if let Some(error) = comm.close().err().filter(|it| it.kind() == ErrorKind::Mismatch) {
                 tracing::warn!("closing a communicator: {error}");
             }
             drop(lease);
+            ledger().closings -= 1;
         };
         // With no thread to be had it is dropped here, which waits a second at most.
         let thread = thread::Builder::new().name("ibcomm-close".into());
@@ -106,7 +140,7 @@ impl Twin {
 pub fn await_closings(waiting: impl Fn()) -> usize {
     while ledger().communicators > 0 {
         waiting();
-        thread::sleep(Duration::from_micros(200));
+        thread::sleep(NAP);
     }
     ledger().starts
 }

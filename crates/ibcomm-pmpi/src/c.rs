@@ -56,6 +56,24 @@ mod large_counts {
         => Spread::LargeParts { counts });
 }
 
+macro_rules! freeing {
+    ($name:ident, $own:ident) => {
+        /// # Safety
+        /// As for the MPI's own.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C-unwind" fn $name(comm: *mut Handle) -> c_int {
+            unsafe extern "C-unwind" {
+                fn $own(comm: *mut Handle) -> c_int;
+            }
+            // SAFETY: the caller's promise.
+            unsafe { process::freeing(*comm.as_ref().unwrap_or(&Handle::UNSET), || $own(comm)) }
+        }
+    };
+}
+
+freeing!(MPI_Comm_free, PMPI_Comm_free);
+freeing!(MPI_Comm_disconnect, PMPI_Comm_disconnect);
+
 /// Ends the service before any of the program's own clean-up callbacks runs, so that the calls in
 /// those go to the MPI on every rank. It waits for other ranks only afterwards, since one of them
 /// may need a message from such a callback in order to get here.

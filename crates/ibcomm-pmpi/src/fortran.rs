@@ -1,4 +1,4 @@
-//! The Fortran routines that would go straight to `PMPI_`: all of Open MPI's, and two of the MPICH
+//! The Fortran routines that would go straight to `PMPI_`: all of Open MPI's, and some of the MPICH
 //! family's `mpi_f08`. Were they left out, a Fortran rank and a C rank would never meet.
 //!
 //! `mpi_f08` passes the same arguments as `mpif.h`, but may leave the last one out.
@@ -30,6 +30,10 @@ routine!(mpi_finalize_f08_ => () { c::MPI_Finalize() });
 // These handles are the same in both languages.
 #[cfg(not(open_mpi))]
 routine!(mpi_barrier_f08_ => (comm: &Handle) { c::MPI_Barrier(*comm) });
+#[cfg(not(open_mpi))]
+routine!(mpi_comm_free_f08_ => (comm: *mut Handle) { c::MPI_Comm_free(comm) });
+#[cfg(not(open_mpi))]
+routine!(mpi_comm_disconnect_f08_ => (comm: *mut Handle) { c::MPI_Comm_disconnect(comm) });
 
 #[cfg(open_mpi)]
 mod open_mpi {
@@ -37,12 +41,13 @@ mod open_mpi {
     use std::ptr;
 
     use super::*;
-    use crate::mpi::HEADER;
+    use crate::mpi::{HEADER, SUCCESS};
 
     unsafe extern "C-unwind" {
         static mpi_fortran_in_place_: c_int;
         static mpi_fortran_bottom_: c_int;
         fn PMPI_Comm_f2c(comm: c_int) -> Handle;
+        fn PMPI_Comm_c2f(comm: Handle) -> c_int;
         fn PMPI_Type_f2c(datatype: c_int) -> Handle;
         fn PMPI_Op_f2c(op: c_int) -> Handle;
     }
@@ -71,6 +76,21 @@ mod open_mpi {
         };
     }
 
+    macro_rules! freeing {
+        ($($name:ident),* => $in_c:ident) => {
+            routine!($($name),* => (comm: &mut c_int) {
+                let mut in_c = PMPI_Comm_f2c(*comm);
+                let code = c::$in_c(&mut in_c);
+                if code == SUCCESS {
+                    *comm = PMPI_Comm_c2f(in_c);
+                }
+                code
+            });
+        };
+    }
+
+    freeing!(mpi_comm_free_, mpi_comm_free_f08_ => MPI_Comm_free);
+    freeing!(mpi_comm_disconnect_, mpi_comm_disconnect_f08_ => MPI_Comm_disconnect);
     routine!(mpi_finalize_ => () { c::MPI_Finalize() });
     routine!(mpi_barrier_, mpi_barrier_f08_ => (comm: &c_int) {
         c::MPI_Barrier(PMPI_Comm_f2c(*comm))

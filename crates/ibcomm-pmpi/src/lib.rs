@@ -17,7 +17,6 @@ mod c;
 mod call;
 mod elements;
 mod fortran;
-mod log;
 mod mpi;
 mod process;
 mod progress;

@@ -4,16 +4,16 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::panic::catch_unwind;
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Once, OnceLock};
 
 use crate::attribute::{self, Attribute};
 use crate::call::Call;
 use crate::elements::Elements;
 use crate::mpi::{self, HEADER, Handle, SUCCESS};
 use crate::settings::Settings;
-use crate::{budget, log, progress};
+use crate::{budget, progress};
 
 pub struct Process {
     /// The key of each communicator's [`Attribute`].
@@ -39,6 +39,7 @@ static PASSED: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static IS_STARTING: Cell<bool> = const { Cell::new(false) };
+    static BEING_FREED: Cell<Handle> = const { Cell::new(Handle::UNSET) };
 }
 
 /// The call's result, or `None` if it is the MPI's to make.
@@ -49,7 +50,8 @@ thread_local! {
 pub unsafe fn serve(comm: Handle, call: Call) -> Option<c_int> {
     // SAFETY: the caller's promise.
     let outcome = catch_unwind(|| unsafe {
-        let process = Process::get().filter(|_| comm != HEADER.comm_null)?;
+        let process =
+            Process::get().filter(|_| comm != HEADER.comm_null && comm != BEING_FREED.get())?;
         match Attribute::of(process, comm) {
             Ok(attribute) => Attribute::serve(attribute, process, comm, call),
             Err(code) => Some(Err(Fault::Raised(code))),
@@ -83,6 +85,19 @@ pub fn starting<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// Runs `free`, during which the program's callbacks may still make calls on `comm`. Those go to the
+/// MPI: an attribute that was attached now would outlive `comm`, and pass to its handle's next owner.
+pub fn freeing(comm: Handle, free: impl FnOnce() -> c_int) -> c_int {
+    struct Reset(Handle);
+    impl Drop for Reset {
+        fn drop(&mut self) {
+            BEING_FREED.set(self.0);
+        }
+    }
+    let _reset = Reset(BEING_FREED.replace(comm));
+    free()
+}
+
 /// Begins to close every communicator. False if that had been done.
 ///
 /// # Safety
@@ -96,7 +111,7 @@ pub unsafe fn stop_serving() -> bool {
 
 /// Waits until every communicator has closed, and says what was served.
 pub fn finish(waiting: impl Fn()) {
-    log::start();
+    start_log();
     let communicators = budget::await_closings(waiting);
     let (served, passed) = (SERVED.load(Relaxed), PASSED.load(Relaxed));
     tracing::info!(
@@ -130,7 +145,7 @@ impl Process {
     }
 
     unsafe fn new() -> Option<Self> {
-        log::start();
+        start_log();
         is_the_right_mpi().then_some(())?;
         // SAFETY: the caller's promise.
         unsafe {
@@ -140,6 +155,16 @@ impl Process {
             Some(Self { key, elements: Elements::new(), settings: Settings::read() })
         }
     }
+}
+
+/// This library has its own copy of `tracing`, so a Rust program keeps its own subscriber.
+fn start_log() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        if let Err(why) = ibcomm::internal::start_log() {
+            tracing::warn!("{why}");
+        }
+    });
 }
 
 /// Handles differ between the two families, so the wrong build can only fail obscurely.

@@ -5,6 +5,8 @@ use std::ffi::c_int;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, Nsecs, clock_gettime};
+
 use crate::mpi::{self, HEADER, Handle};
 
 /// The highest tags that every MPI supports.
@@ -17,6 +19,7 @@ const LONGEST_POKE: Duration = Duration::from_micros(200);
 
 thread_local! {
     static IS_OFF: Cell<bool> = const { Cell::new(false) };
+    static LAST_TICK: Cell<Nsecs> = const { Cell::new(0) };
 }
 
 /// Makes [`poke`] do nothing during `work`: its thread is ibcomm's, or its communicator is gone.
@@ -25,6 +28,20 @@ pub fn without_mpi<T>(work: impl FnOnce() -> T) -> T {
     let result = work();
     IS_OFF.set(false);
     result
+}
+
+/// Pokes once in each of the kernel's ticks. A rank that always comes last never waits, and its
+/// peers may be making these calls until a message to it has arrived.
+///
+/// # Safety
+/// As for [`poke`].
+#[inline]
+pub unsafe fn poke_now_and_then(comm: Handle) {
+    let tick = clock_gettime(ClockId::MonotonicCoarse).tv_nsec;
+    if LAST_TICK.replace(tick) != tick {
+        // SAFETY: the caller's promise.
+        unsafe { poke(comm) };
+    }
 }
 
 /// A probe drives MPI's progress only if it finds nothing, so this one looks where the program

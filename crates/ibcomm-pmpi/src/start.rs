@@ -77,9 +77,12 @@ pub unsafe fn vote(
 }
 
 fn decide(settings: &Settings, ranks: &Ranks, is_first: bool) -> Result<Outcome, Outcome> {
+    let handle = ranks.comm;
+    // SAFETY: ibcomm waits only inside a call on this communicator, or while it closes.
+    let poke = move || unsafe { progress::poke(handle) };
     let lease = match settings.may_get_gpu_buffers {
         true => Err("its MPI takes GPU buffers (see IBCOMM_PMPI_HOST_BUFFERS)"),
-        false => Lease::take(ranks.size, settings.most_communicators),
+        false => Lease::take(ranks.size, settings.most_communicators, poke),
     };
     let mut host = DefaultHasher::new();
     HostId::current().ok().hash(&mut host);
@@ -104,10 +107,7 @@ fn decide(settings: &Settings, ranks: &Ranks, is_first: bool) -> Result<Outcome,
         return Ok(Outcome::Later);
     }
 
-    let handle = ranks.comm;
-    // SAFETY: ibcomm waits only inside a call on this communicator, or while it closes.
-    let hook = move || unsafe { progress::poke(handle) };
-    let mut builder = Communicator::builder().bootstrap(ranks.clone()).wait_hook(hook);
+    let mut builder = Communicator::builder().bootstrap(ranks.clone()).wait_hook(poke);
     builder = builder.timeout(settings.timeout).liveness(settings.liveness);
     if !settings.names_transport {
         let verbs = (!is_one_host).then_some(LinkKind::Verbs);

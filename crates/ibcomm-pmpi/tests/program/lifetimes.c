@@ -32,6 +32,12 @@ static int say_farewell(MPI_Comm comm, int key, void *value, void *state) {
   return MPI_Ssend(NULL, 0, MPI_BYTE, 1, 0, WORLD);
 }
 
+static int reduce_once_more(MPI_Comm comm, int key, void *value, void *state) {
+  (void)key, (void)value, (void)state;
+  CHECK(!is_served(comm));
+  return MPI_SUCCESS;
+}
+
 static void attach(MPI_Comm comm, MPI_Comm_copy_attr_function *on_copy, MPI_Comm_delete_attr_function *on_delete) {
   int key;
   MPI_Comm_create_keyval(on_copy, on_delete, &key, NULL);
@@ -55,6 +61,13 @@ void lifetimes(void) {
   CHECK(is_served(WORLD));
   if (rank != 0) MPI_Comm_free(&comms[0]);
   await_closings(idle_threads);
+
+  // A call from a callback leaves nothing for the next communicator that gets the same handle.
+  attach(comms[0] = duplicate(), MPI_COMM_NULL_COPY_FN, reduce_once_more);
+  MPI_Comm_free(&comms[0]);
+  MPI_Comm_split(WORLD, rank, 0, &comms[0]);
+  CHECK(!is_served(comms[0]));
+  MPI_Comm_free(&comms[0]);
 
   for (int i = 0; i < 4; i++) CHECK(is_served(comms[i] = duplicate()) == (i < 3));
   for (int i = 0; i < 4; i++) MPI_Comm_free(&comms[(i + rank) % 4]);
@@ -82,7 +95,9 @@ void churn(void) {
     served += is_served(comm);
     MPI_Comm_free(&comm);
     CHECK(threads() <= idle_threads + 3 * 4);
-    if (served < 64) await_closings(idle_threads);
+    // At first a new one may have to wait for a close that is under way.
+    CHECK(served == i + 1 || served >= 64);
+    if (i >= 16 && served < 64) await_closings(idle_threads);
   }
   CHECK(served == 64);
   MPI_Comm busy = duplicate();

@@ -166,6 +166,19 @@ static void messages_keep_moving(void) {
   if (rank == 1) MPI_Ssend(message, 1, MPI_BYTE, 0, 0, WORLD);
   SERVED(MPI_Barrier(WORLD));
   MPI_Wait(&request, MPI_STATUS_IGNORE);
+
+  // The receiver always comes last, so it never waits in a call.
+  if (rank == 0) MPI_Irecv(message, 1, MPI_BYTE, 1, 0, WORLD, &request);
+  SERVED(MPI_Barrier(WORLD));
+  if (rank == 1) usleep(20000), MPI_Issend(message, 1, MPI_BYTE, 0, 0, WORLD, &request);
+  int has_arrived = 0;
+  for (int round = 0; !has_arrived; round++) {
+    CHECK(round < 200);
+    if (rank == 0) usleep(30000);
+    if (rank == 1) MPI_Test(&request, &has_arrived, MPI_STATUS_IGNORE);
+    SERVED(MPI_Allreduce(MPI_IN_PLACE, &has_arrived, 1, MPI_INT, MPI_MAX, WORLD));
+  }
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
   free(message);
 }
 
