@@ -5,9 +5,9 @@
  * - Counts are in elements. A buffer with no elements may be NULL.
  * - An input and an output must not overlap, unless they are the same pointer. The call is then in
  *   place, and the one buffer is as long as the longer of the two, with each part at its own place.
- * - A call that is refused for its arguments leaves the communicator usable, but still counts as
- *   one. After any other error, outputs are unspecified and every later call returns that error,
- *   until ibcomm_shrink.
+ * - A call that is refused for its arguments leaves the communicator usable, but a collective still
+ *   counts as one. After any other error, outputs are unspecified and every later call returns that
+ *   error, until ibcomm_shrink.
  * - One thread at a time may use a communicator, except where a function says otherwise.
  * - Enumerations keep their values, and may gain new ones.
  *
@@ -29,7 +29,11 @@
 /**
  * What went wrong, in more detail than a result gives.
  */
-typedef enum {
+enum ibcomm_error_kind_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * No function has failed on this thread.
      */
@@ -73,12 +77,23 @@ typedef enum {
      * The library found a fault in itself.
      */
     IBCOMM_KIND_INTERNAL = 12,
-} ibcomm_error_kind_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum ibcomm_error_kind_t ibcomm_error_kind_t;
+#else
+typedef int32_t ibcomm_error_kind_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * How a function ended. The values are the exit codes of the `ibcomm` program.
  */
-typedef enum {
+enum ibcomm_result_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     IBCOMM_SUCCESS = 0,
     /**
      * An argument or a setting was refused, or ranks made different calls.
@@ -104,12 +119,23 @@ typedef enum {
      * A rank failed, aborted, closed or was late.
      */
     IBCOMM_ERROR_PEER = 6,
-} ibcomm_result_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum ibcomm_result_t ibcomm_result_t;
+#else
+typedef int32_t ibcomm_result_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * The ways to reach a peer.
  */
-typedef enum {
+enum ibcomm_link_kind_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     IBCOMM_LINK_NONE = 0,
     /**
      * Shared memory, within a host.
@@ -120,12 +146,23 @@ typedef enum {
      */
     IBCOMM_LINK_VERBS = 2,
     IBCOMM_LINK_TCP = 3,
-} ibcomm_link_kind_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum ibcomm_link_kind_t ibcomm_link_kind_t;
+#else
+typedef int32_t ibcomm_link_kind_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * The type of a call's elements. Buffers must be aligned to it.
  */
-typedef enum {
+enum ibcomm_data_type_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     /**
      * Plain bytes, such as those of structures. They can be moved, but not reduced.
      */
@@ -154,12 +191,23 @@ typedef enum {
      * `double`.
      */
     IBCOMM_F64 = 13,
-} ibcomm_data_type_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum ibcomm_data_type_t ibcomm_data_type_t;
+#else
+typedef int32_t ibcomm_data_type_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * How elements are reduced. Integers wrap. In a minimum or maximum a NaN wins, and -0 is below +0.
  */
-typedef enum {
+enum ibcomm_op_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
     IBCOMM_SUM = 101,
     IBCOMM_PROD = 102,
     IBCOMM_MIN = 103,
@@ -174,7 +222,14 @@ typedef enum {
     IBCOMM_AND = 106,
     IBCOMM_OR = 107,
     IBCOMM_XOR = 108,
-} ibcomm_op_t;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum ibcomm_op_t ibcomm_op_t;
+#else
+typedef int32_t ibcomm_op_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 /**
  * Options for a communicator.
@@ -202,7 +257,8 @@ typedef struct ibcomm_request_t ibcomm_request_t;
 typedef int (*ibcomm_allgather_fn_t)(void *context, const void *input, void *output, size_t bytes);
 
 /**
- * Runs while a call waits. It must not throw or jump out. It may call ibcomm_abort.
+ * Runs while a call waits. It must not throw or jump out. Of a communicator or request, it may only
+ * abort, test, or ask for a rank or size: anything else is refused.
  */
 typedef void (*ibcomm_wait_hook_fn_t)(void *context);
 
@@ -261,7 +317,8 @@ ibcomm_result_t ibcomm_builder_bootstrap(ibcomm_builder_t *builder,
 
 /**
  * Adds a function that waits call with `context`, about every millisecond, on the waiting thread.
- * It serves the communicator and all that are made from it, until the last is destroyed.
+ * It serves the communicator and all that are made from it, until the last is destroyed and
+ * their last request has been waited for.
  */
 ibcomm_result_t ibcomm_builder_wait_hook(ibcomm_builder_t *builder,
                                          ibcomm_wait_hook_fn_t hook,
@@ -465,7 +522,8 @@ ibcomm_result_t ibcomm_alltoall_uneven(ibcomm_communicator_t *comm,
 
 /**
  * Puts all ranks' `count` elements of `input`, in rank order, into the `output` of rank `root`. On
- * other ranks `output` is not used. In place, the root's input is its part of the buffer.
+ * other ranks `output` is not used. In place, the root's input is its part of the buffer, and
+ * another rank's buffer is just its own part.
  */
 ibcomm_result_t ibcomm_gather(ibcomm_communicator_t *comm,
                               const void *input,
@@ -487,7 +545,8 @@ ibcomm_result_t ibcomm_gather_uneven(ibcomm_communicator_t *comm,
 
 /**
  * Gives each rank its `count` elements of the `input` of rank `root`. On other ranks `input` is
- * not used. In place, the root's part stays where it is.
+ * not used. In place, the root's part stays where it is, and another rank's buffer is just its own
+ * part.
  */
 ibcomm_result_t ibcomm_scatter(ibcomm_communicator_t *comm,
                                const void *input,

@@ -142,7 +142,8 @@ pub unsafe extern "C" fn ibcomm_alltoall_uneven(
 }
 
 /// Puts all ranks' `count` elements of `input`, in rank order, into the `output` of rank `root`. On
-/// other ranks `output` is not used. In place, the root's input is its part of the buffer.
+/// other ranks `output` is not used. In place, the root's input is its part of the buffer, and
+/// another rank's buffer is just its own part.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibcomm_gather(
     comm: *mut ibcomm_communicator_t,
@@ -172,7 +173,8 @@ pub unsafe extern "C" fn ibcomm_gather_uneven(
 }
 
 /// Gives each rank its `count` elements of the `input` of rank `root`. On other ranks `input` is
-/// not used. In place, the root's part stays where it is.
+/// not used. In place, the root's part stays where it is, and another rank's buffer is just its own
+/// part.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibcomm_scatter(
     comm: *mut ibcomm_communicator_t,

@@ -1,16 +1,16 @@
 //! Making a communicator.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
 
-use ibcomm::internal::untyped;
-use ibcomm::{Communicator, Result, Token};
+use ibcomm::internal::{start_log, untyped};
+use ibcomm::{Communicator, Error, Result, Token};
 use ibcomm_bootstrap::internal::variable;
 
 use crate::arguments::{invalid, natural, null, place_for, text};
 use crate::bootstrap::Callback;
 use crate::handle::ibcomm_communicator_t;
-use crate::log;
 use crate::result::{guard, ibcomm_result_t};
 
 /// Options for a communicator.
@@ -32,7 +32,8 @@ pub type ibcomm_allgather_fn_t = Option<
     ) -> c_int,
 >;
 
-/// Runs while a call waits. It must not throw or jump out. It may call ibcomm_abort.
+/// Runs while a call waits. It must not throw or jump out. Of a communicator or request, it may only
+/// abort, test, or ask for a rank or size: anything else is refused.
 pub type ibcomm_wait_hook_fn_t = Option<unsafe extern "C-unwind" fn(context: *mut c_void)>;
 
 #[derive(Clone, Copy)]
@@ -44,22 +45,37 @@ struct Hook {
 // SAFETY: the header says that a hook runs on whichever of the caller's threads waits.
 unsafe impl Send for Hook {}
 
+thread_local! {
+    static IS_IN_HOOK: Cell<bool> = const { Cell::new(false) };
+}
+
 impl Hook {
     fn call(&self) {
+        let outer = IS_IN_HOOK.replace(true);
         // SAFETY: the caller of `ibcomm_builder_wait_hook` vouches for both.
-        unsafe { (self.function)(self.context) }
+        unsafe { (self.function)(self.context) };
+        IS_IN_HOOK.set(outer);
+    }
+}
+
+/// A hook runs under the locks of the wait that called it, so it must not wait in turn.
+#[inline]
+pub fn outside_hooks() -> Result<()> {
+    match IS_IN_HOOK.get() {
+        true => Err(invalid("this thread is in another call, under a wait hook")),
+        false => Ok(()),
     }
 }
 
 impl ibcomm_builder_t {
     fn build(&self) -> Result<Communicator> {
-        log::start()?;
-        let mut builder = Communicator::builder();
-        for (name, value) in &self.settings {
-            builder = untyped::set(builder, name, value)?;
-        }
+        let builder = untyped::refusing(Communicator::builder(), start_log().err());
+        let settings = self.settings.iter().map(|(name, value)| (&name[..], &value[..]));
+        let mut builder = untyped::with_settings(builder, settings);
         if let Some(callback) = self.bootstrap.clone() {
-            let token = variable("IBCOMM_TOKEN")?.map(Token::new);
+            let text = variable("IBCOMM_TOKEN").map_err(Error::from);
+            builder = untyped::refusing(builder, text.clone().err());
+            let token = text.unwrap_or_default().map(Token::new);
             builder = builder.bootstrap(Callback { token, ..callback });
         }
         for &hook in &self.hooks {
@@ -145,7 +161,8 @@ pub unsafe extern "C" fn ibcomm_builder_bootstrap(
 }
 
 /// Adds a function that waits call with `context`, about every millisecond, on the waiting thread.
-/// It serves the communicator and all that are made from it, until the last is destroyed.
+/// It serves the communicator and all that are made from it, until the last is destroyed and
+/// their last request has been waited for.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibcomm_builder_wait_hook(
     builder: *mut ibcomm_builder_t,

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::mem;
 
-use ibcomm::{Communicator, LinkKind, Result};
+use ibcomm::{Communicator, Error, LinkKind, Result};
 
 use self::ibcomm_link_kind_t::*;
 use crate::arguments::{invalid, natural, optional_text, place_for};
@@ -12,7 +12,7 @@ use crate::handle::{Facts, ibcomm_communicator_t};
 use crate::result::{guard, guard_value, ibcomm_result_t};
 
 /// The ways to reach a peer.
-#[repr(C)]
+#[repr(i32)]
 pub enum ibcomm_link_kind_t {
     IBCOMM_LINK_NONE = 0,
     /// Shared memory, within a host.
@@ -117,11 +117,7 @@ pub unsafe extern "C" fn ibcomm_abort(
     guard(|| {
         // SAFETY: the crate's contract.
         let (handle, reason) = unsafe { (ibcomm_communicator_t::at(comm)?, optional_text(reason)) };
-        let abort = handle.facts().abort.clone();
-        match reason {
-            Some(reason) => abort.abort_because(reason.to_string_lossy()),
-            None => abort.abort(),
-        }
+        handle.facts().abort(reason.map(|reason| reason.to_string_lossy().into_owned()));
         Ok(())
     })
 }
@@ -141,9 +137,13 @@ pub unsafe extern "C" fn ibcomm_shrink(
         // SAFETY: the crate's contract.
         let handle = unsafe { ibcomm_communicator_t::at(comm) }?;
         let mut turn = handle.turn()?;
+        handle.facts().aborted = None;
         let shrunk = take(&mut turn).and_then(Communicator::shrink);
         let (successor, survivors) = shrunk.inspect_err(|why| *turn = Err(why.clone()))?;
-        *handle.facts() = Facts::of(&successor);
+        let mut facts = handle.facts();
+        if let Some(reason) = mem::replace(&mut *facts, Facts::of(&successor)).aborted {
+            facts.abort(reason);
+        }
         *turn = Ok(successor);
         if !old_ranks.is_null() {
             for (new, old) in survivors.into_iter().enumerate() {
@@ -162,12 +162,19 @@ pub unsafe extern "C" fn ibcomm_close(comm: *mut ibcomm_communicator_t) -> ibcom
     guard(|| {
         // SAFETY: the crate's contract.
         let mut turn = unsafe { ibcomm_communicator_t::at(comm) }?.turn()?;
-        take(&mut turn).map_or(Ok(()), Communicator::close)
+        match take(&mut turn) {
+            Err(why) if why == closed() => Ok(()),
+            open => open?.close(),
+        }
     })
 }
 
 fn take(place: &mut Result<Communicator>) -> Result<Communicator> {
-    mem::replace(place, Err(invalid("the communicator is closed")))
+    mem::replace(place, Err(closed()))
+}
+
+fn closed() -> Error {
+    invalid("the communicator is closed")
 }
 
 /// Frees a communicator. One that is still open is closed silently, which gives up after a second

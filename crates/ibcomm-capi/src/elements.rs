@@ -10,7 +10,7 @@ use self::ibcomm_op_t::*;
 use crate::arguments::invalid;
 
 /// The type of a call's elements. Buffers must be aligned to it.
-#[repr(C)]
+#[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum ibcomm_data_type_t {
     /// Plain bytes, such as those of structures. They can be moved, but not reduced.
@@ -34,7 +34,7 @@ pub enum ibcomm_data_type_t {
 }
 
 /// How elements are reduced. Integers wrap. In a minimum or maximum a NaN wins, and -0 is below +0.
-#[repr(C)]
+#[repr(i32)]
 #[derive(Clone, Copy)]
 pub enum ibcomm_op_t {
     IBCOMM_SUM = 101,

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use ibcomm::{AbortHandle, Communicator, Result};
 
 use crate::arguments::{invalid, null};
+use crate::builder::outside_hooks;
 use crate::cuda::Stream;
 
 /// One rank's end of a job.
@@ -30,12 +31,22 @@ pub struct Facts {
     pub size: usize,
     pub local_rank: usize,
     pub abort: AbortHandle,
+    /// The latest abort and its reason, for a shrink that was about to replace the handle.
+    pub aborted: Option<Option<String>>,
 }
 
 impl Facts {
     pub fn of(comm: &Communicator) -> Self {
         let (rank, size, local_rank) = (comm.rank(), comm.size(), comm.local_rank());
-        Self { rank, size, local_rank, abort: comm.abort_handle() }
+        Self { rank, size, local_rank, abort: comm.abort_handle(), aborted: None }
+    }
+
+    pub fn abort(&mut self, reason: Option<String>) {
+        match &reason {
+            Some(reason) => self.abort.abort_because(reason),
+            None => self.abort.abort(),
+        }
+        self.aborted = Some(reason);
     }
 }
 
@@ -49,15 +60,16 @@ impl Shared {
         Arc::as_ptr(lock(&self.handles).entry(stream).or_insert_with(make)).cast_mut()
     }
 
-    /// It never waits: a second user is a fault of the program's, and may be the same thread.
+    /// It never waits: a second user is a fault of the program's.
     #[inline]
     fn turn(&self) -> Result<MutexGuard<'_, Result<Communicator>>> {
+        outside_hooks()?;
         self.comm.try_lock().or_else(|refusal| match refusal {
             // A panic has failed the communicator, which its calls then say.
             TryLockError::Poisoned(turn) => Ok(turn.into_inner()),
-            TryLockError::WouldBlock => Err(invalid(
-                "the communicator is in another call, on another thread or under a wait hook",
-            )),
+            TryLockError::WouldBlock => {
+                Err(invalid("the communicator is in another call, on another thread"))
+            }
         })
     }
 }
@@ -104,7 +116,10 @@ impl ibcomm_communicator_t {
     /// As for [`at`](Self::at), and none of the handles may be used again.
     pub unsafe fn destroy(comm: *const Self) -> Result<()> {
         // SAFETY: the same contract, and the borrow ends before the handle does.
-        let shared = unsafe { Self::at(comm) }?.shared.clone();
+        let Self { shared, stream: None } = (unsafe { Self::at(comm) })? else {
+            return Err(invalid("this is from ibcomm_on_cuda: destroy the communicator itself"));
+        };
+        let shared = shared.clone();
         // While the handles still live, since closing calls the hooks, which may use them.
         *shared.turn()? = Err(invalid("the communicator is destroyed"));
         lock(&shared.handles).clear();

@@ -30,7 +30,6 @@ mod call;
 mod cuda;
 mod elements;
 mod handle;
-mod log;
 
 use std::ffi::c_char;
 

@@ -5,6 +5,7 @@ use std::{mem, ptr};
 use ibcomm::Request;
 
 use crate::arguments::{invalid, null};
+use crate::builder::outside_hooks;
 use crate::result::{guard, ibcomm_result_t};
 
 /// A call that goes on in the background, from one of the ibcomm_start_* functions. Until it has
@@ -39,6 +40,7 @@ pub unsafe extern "C" fn ibcomm_test(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibcomm_wait(request: *mut *mut ibcomm_request_t) -> ibcomm_result_t {
     guard(|| {
+        outside_hooks()?;
         // SAFETY: the crate's contract.
         let request = mem::take(unsafe { request.as_mut() }.ok_or_else(|| null("request"))?);
         if request.is_null() {

@@ -11,7 +11,7 @@ use self::ibcomm_error_kind_t::*;
 use self::ibcomm_result_t::*;
 
 /// How a function ended. The values are the exit codes of the `ibcomm` program.
-#[repr(C)]
+#[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ibcomm_result_t {
     IBCOMM_SUCCESS = 0,
@@ -30,7 +30,7 @@ pub enum ibcomm_result_t {
 }
 
 /// What went wrong, in more detail than a result gives.
-#[repr(C)]
+#[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ibcomm_error_kind_t {
     /// No function has failed on this thread.

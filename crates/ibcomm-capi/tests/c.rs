@@ -146,6 +146,7 @@ fn an_exit_handler_may_close() {
 #[test]
 fn settings_are_read_as_their_variables_are() {
     check("settings", 2);
+    check("bad_variable_on_one_rank", 2);
     for variable in ["IBCOMM_TIMEOUT", "IBCOMM_LOG"] {
         assert_passed(&run("bad_variable", 1, &[(variable, "nonsense")]));
     }

@@ -46,11 +46,26 @@ void test_bad_variable(void) {
     REFUSED(ibcomm_from_env(&comm), "=\"nonsense\"");
 }
 
+/* It needs two ranks. */
+void test_bad_variable_on_one_rank(void) {
+    ibcomm_communicator_t *world = join(), *comm;
+    ibcomm_builder_t *builder;
+    OK(ibcomm_builder_create(&builder));
+    OK(ibcomm_builder_bootstrap(builder, ibcomm_rank(world), 2, allgather_over, world));
+    if (ibcomm_rank(world) == 1) CHECK(setenv("IBCOMM_LOG", "nonsense", 1) == 0);
+    CHECK(ibcomm_builder_build(builder, &comm) != 0 && strstr(ibcomm_last_error(), "IBCOMM_LOG"));
+    ibcomm_builder_destroy(builder);
+    leave(world);
+}
+
+static ibcomm_request_t *pending;
+
 static void give_up(void *context) {
     ibcomm_communicator_t *comm = *(ibcomm_communicator_t **)context;
     if (comm == NULL) return;
     REFUSED(ibcomm_barrier(comm), "in another call");
     REFUSED(ibcomm_destroy(comm), "in another call");
+    REFUSED(ibcomm_wait(&pending), "in another call");
     CHECK(ibcomm_size(comm) == 2);
     OK(ibcomm_abort(comm, "the hook gave up"));
 }
@@ -66,11 +81,17 @@ void test_hooks(void) {
     ibcomm_builder_destroy(builder);
     OK(ibcomm_barrier(world));
     if (ibcomm_rank(comm) == 0) {
+        ibcomm_request_t *first;
+        OK(ibcomm_start_barrier(comm, &first));
+        OK(ibcomm_start_barrier(comm, &pending));
         watched = comm;
-        FAILS(ibcomm_barrier(comm), 6, "the hook gave up");
+        FAILS(ibcomm_wait(&first), 6, "the hook gave up");
+        FAILS(ibcomm_wait(&pending), 6, "the hook gave up");
         /* An abort ends a shrink too, which leaves a communicator that goes on saying so. */
         FAILS(ibcomm_shrink(comm, NULL), 6, "the hook gave up");
         FAILS(ibcomm_barrier(comm), 6, "the hook gave up");
+        FAILS(ibcomm_close(comm), 6, "the hook gave up");
+        OK(ibcomm_close(comm));
         watched = NULL;
     }
     leave(world);

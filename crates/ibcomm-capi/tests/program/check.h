@@ -49,6 +49,7 @@ void check_calls(ibcomm_communicator_t *comm, const struct memory *memory, size_
 #define SCENARIOS(X)                                                                               \
     X(calls) X(elements) X(requests) X(buffers) X(groups) X(alone) X(null_handles) X(refusals)     \
     X(mismatch) X(threads) X(settings) X(hooks) X(callback) X(bad_callbacks) X(bad_variable)       \
+    X(bad_variable_on_one_rank)                                                                    \
     X(aborting) X(timeout) X(shrinking) X(exit_handler) X(no_cuda) X(cuda)
 #define DECLARE(name) void test_##name(void);
 SCENARIOS(DECLARE)

@@ -98,6 +98,7 @@ void test_no_cuda(void) {
     FAILS(ibcomm_start_recv(gpu, &x, 1, IBCOMM_I32, 0, 0, &request), 4, "without CUDA");
     CHECK(ibcomm_last_error_kind() == IBCOMM_KIND_UNSUPPORTED);
     CHECK(gpu == ibcomm_on_cuda(comm, 0, NULL) && gpu != ibcomm_on_cuda(comm, 1, NULL));
+    REFUSED(ibcomm_destroy(gpu), "destroy the communicator itself");
     CHECK(ibcomm_rank(gpu) == ibcomm_rank(comm) && sum(comm, 1) == ibcomm_size(gpu));
     leave(comm);
 }
