@@ -1,17 +1,17 @@
 //! A communicator that Python's threads share.
 
+use ibcomm::internal::start_log;
 use ibcomm::internal::untyped::{self, Arrays, Task};
 use ibcomm::{AbortHandle, Communicator};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::bootstrap::Foreign;
-use crate::call::{Argument, Call};
+use crate::call::{self, Argument, Call};
 use crate::error::{Failure, Result};
 use crate::memory::{Memory, Word};
 use crate::request::Request;
 use crate::wait::{self, Turns, interruptibly, is_in_handler};
-use crate::{call, log};
 
 /// One rank's end of a job.
 #[pyclass(frozen, weakref, module = "ibcomm._native")]
@@ -76,14 +76,13 @@ impl Engine {
         settings: Vec<(String, String)>,
         bootstrap: Option<Bound<'_, PyAny>>,
     ) -> Result<Self> {
-        log::start()?;
         let bootstrap = bootstrap.map(Foreign::new).transpose()?;
         let raised = bootstrap.as_ref().map(|bootstrap| bootstrap.raised.clone());
         let built = interruptibly(py, None, || {
-            let mut builder = Communicator::builder().wait_hook(wait::hook);
-            for (name, text) in &settings {
-                builder = untyped::set(builder, name, text)?;
-            }
+            let builder = Communicator::builder().wait_hook(wait::hook);
+            let builder = untyped::refusing(builder, start_log().err());
+            let settings = settings.iter().map(|(name, text)| (&name[..], &text[..]));
+            let builder = untyped::with_settings(builder, settings);
             Ok(bootstrap.into_iter().fold(builder, ibcomm::Builder::bootstrap).build()?)
         });
         match raised.as_ref().and_then(|raised| raised.get()) {
@@ -184,14 +183,16 @@ impl Engine {
         })
     }
 
-    /// Closes silently, and soon: a call that another thread is in is aborted.
-    fn release(&self, py: Python<'_>) {
+    /// Closes silently, and soon: a call that another thread is in is aborted. Returns
+    /// whether all calls have ended, which they can't under a signal handler that interrupts one.
+    fn release(&self, py: Python<'_>) -> bool {
         if is_in_handler() || self.comm.if_free().is_none() {
             self.abort.abort_because("the communicator was closed during a call");
         }
         if !is_in_handler() {
             py.detach(|| drop(self.comm.take().map(|mut comm| comm.take())));
         }
+        !is_in_handler()
     }
 }
 

@@ -9,7 +9,6 @@ mod bootstrap;
 mod call;
 mod engine;
 mod error;
-mod log;
 mod memory;
 mod request;
 mod wait;

@@ -1,10 +1,13 @@
 //! Non-blocking calls.
 
 use std::pin::Pin;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 
+use ibcomm::RequestError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -25,27 +28,45 @@ struct State {
 #[pyclass(frozen, module = "ibcomm._native")]
 pub struct Request {
     state: Turns<State>,
+    /// Once a thread has seen the end, `test` must say so even while another holds `state`.
+    has_ended: AtomicBool,
+    watchers: Arc<Watchers>,
     engine: Py<Engine>,
 }
 
 impl Request {
     pub fn new(running: ibcomm::Request<Kept>, engine: Py<Engine>) -> Self {
-        Self { state: Turns::new(State { running: Some(running), outcome: Ok(()) }), engine }
+        let state = Turns::new(State { running: Some(running), outcome: Ok(()) });
+        Self { state, has_ended: AtomicBool::new(false), watchers: Arc::default(), engine }
+    }
+
+    fn end(&self, state: &mut State, outcome: std::result::Result<Kept, RequestError<Kept>>) {
+        *state = State { running: None, outcome: outcome.map(drop).map_err(Into::into) };
+        self.has_ended.store(true, Release);
+        self.watchers.wake_by_ref();
     }
 }
 
 #[pymethods]
 impl Request {
     fn test(&self, py: Python<'_>) -> bool {
-        let has_ended = |state: &State| state.running.as_ref().is_none_or(ibcomm::Request::test);
-        !is_in_handler() && py.detach(|| self.state.if_free().is_some_and(|it| has_ended(&it)))
+        let look = || {
+            let Some(state) = self.state.if_free() else { return };
+            if state.running.as_ref().is_some_and(ibcomm::Request::test) {
+                self.has_ended.store(true, Release);
+            }
+        };
+        if !self.has_ended.load(Acquire) && !is_in_handler() {
+            py.detach(look);
+        }
+        self.has_ended.load(Acquire)
     }
 
     fn wait(&self, py: Python<'_>) -> Result<()> {
         interruptibly(py, Some(&self.engine.get().abort), || {
             let mut state = self.state.take()?;
             if let Some(running) = state.running.take() {
-                state.outcome = running.wait().map(drop).map_err(Into::into);
+                self.end(&mut state, running.wait());
             }
             Ok(state.outcome.clone()?)
         })
@@ -53,28 +74,36 @@ impl Request {
 
     /// Posts `key` to `endings` once the call has ended.
     fn watch(&self, py: Python<'_>, endings: &Endings, key: u64) -> Result<()> {
-        let waker = Waker::from(Arc::new(Notice { to: endings.sender.clone(), key }));
+        let waker = Waker::from(self.watchers.clone());
         interruptibly(py, Some(&self.engine.get().abort), || {
             let mut state = self.state.take()?;
-            if let Some(running) = &mut state.running {
-                let polled = Pin::new(running).poll(&mut Context::from_waker(&waker));
-                let Poll::Ready(outcome) = polled else { return Ok(()) };
-                *state = State { running: None, outcome: outcome.map(drop).map_err(Into::into) };
+            self.watchers.list().push((endings.sender.clone(), key));
+            let context = &mut Context::from_waker(&waker);
+            match state.running.as_mut().map(|running| Pin::new(running).poll(context)) {
+                Some(Poll::Pending) => {}
+                Some(Poll::Ready(outcome)) => self.end(&mut state, outcome),
+                None => waker.wake_by_ref(),
             }
-            waker.wake();
             Ok(())
         })
     }
 }
 
-struct Notice {
-    to: Sender<u64>,
-    key: u64,
+/// A request keeps one waker, but may belong to several of PyTorch's futures.
+#[derive(Default)]
+struct Watchers(Mutex<Vec<(Sender<u64>, u64)>>);
+
+impl Watchers {
+    fn list(&self) -> MutexGuard<'_, Vec<(Sender<u64>, u64)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
-impl Wake for Notice {
+impl Wake for Watchers {
     fn wake(self: Arc<Self>) {
-        let _ = self.to.send(self.key);
+        for (endings, key) in self.list().drain(..) {
+            let _ = endings.send(key);
+        }
     }
 }
 

@@ -80,6 +80,7 @@ def test_what_would_be_misread_is_refused(comm):
         (np.ones(4, ">f4"), "byte-swapped"),
         (OnlyDLPack(np.ones(4, ">f4")), "byte order"),
         (np.ones(4, [("a", "i1"), ("b", ">i4")]), "byte-swapped"),
+        (np.ones(4, [("a", "f8"), ("b", "f8")])[["a"]], "view of some fields"),
         (np.array([None]), "Python objects"),
         (np.zeros(4, "datetime64[s]"), "cannot be exported"),
         (np.zeros(17, "uint8")[1:].view("float32"), "not aligned"),

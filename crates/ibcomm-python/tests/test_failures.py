@@ -214,6 +214,26 @@ def test_an_uncaught_exception_reaches_the_others():
     assert "the data are missing" in last_line
 
 
+def test_an_uncaught_exception_ends_another_threads_wait():
+    script = """
+        import ibcomm, threading
+        comm = ibcomm.Communicator.from_env()
+        waiter = threading.Thread(target=lambda: comm.recv(bytearray(1), source=1 - comm.rank))
+        waiter.start()
+        assert comm.rank == 1, "the data are missing"
+    """
+    (status, _), (_, output) = run_script(2, script)
+    assert status == 1 and "ibcomm.PeerError" in output and "the data are missing" in output
+
+
+def test_a_keyword_that_one_rank_refuses_fails_every_start():
+    def body(rank):
+        with refused("timeout=.soon", ibcomm.Error):
+            ibcomm.Communicator.from_env(timeout=["10m", "soon"][rank])
+
+    fork(2, body)
+
+
 def test_python_exits_while_a_daemon_thread_waits():
     script = """
         import ibcomm, sys, threading

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from job import refused
+from job import await_that, refused
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import distribute_tensor
@@ -265,8 +265,21 @@ def test_ended_work_keeps_no_tensor_even_without_the_collector(rank):
         tensor, work = weakref.ref(data), dist.all_reduce(data, async_op=True)
         work.get_future().wait()
         del data, work
-        dist.barrier(async_op=True).get_future().wait()
-        assert tensor() is None
+        await_that(lambda tensor=tensor: tensor() is None)
+
+
+@torch_ranks(2)
+def test_a_batch_and_its_parts_all_get_their_futures(rank):
+    group, data = dist.group.WORLD, strided([1.0, 2.0])
+    if rank == 1:
+        dist.recv(torch.ones(1), 0)
+    group._start_coalescing(data.device)
+    part = group.allreduce([data])
+    futures = [part.get_future(), group._end_coalescing(data.device).get_future()]
+    if rank == 0:
+        dist.send(torch.ones(1), 1)
+    await_that(lambda: all(future.done() for future in futures))
+    assert data.tolist() == [2, 4]
 
 
 @torch_ranks(4)

@@ -12,7 +12,7 @@ import ibcomm
 import pytest
 import torch
 import torch.distributed as dist
-from job import FORKS, PATIENCE, die, fork, refused, run_together
+from job import FORKS, PATIENCE, await_that, die, fork, refused, run_together
 from torch.nn.parallel import DistributedDataParallel
 from torch_job import fork_group, torch_ranks, torchrun_on_loopback
 
@@ -117,6 +117,25 @@ def test_a_death_fails_work_and_its_future(rank):
     with refused("rank 1", ibcomm.PeerError):
         work.wait()
     assert work.is_completed() and not work.is_success() and work.exception().rank == 1
+
+
+@torch_ranks(2)
+def test_a_signal_handler_that_destroys_the_group_strands_no_future(rank):
+    if rank == 1:
+        with refused("closed during a call", ibcomm.PeerError):
+            dist.recv(torch.ones(1), 0)
+        return
+    group = dist.group.WORLD
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    future = work.get_future()
+    signal.signal(
+        signal.SIGALRM, lambda _, frame: frame.f_code.co_name == "wait" and group.shutdown()
+    )
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+    with refused("closed during a call", ibcomm.PeerError):
+        work.wait()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    await_that(future.done)
 
 
 @torch_ranks(3, killed=[1])

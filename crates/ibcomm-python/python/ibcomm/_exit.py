@@ -7,11 +7,13 @@ import atexit
 import itertools
 import sys
 import weakref
+from types import TracebackType
 
 from ._native import Engine
 
 _ENGINES: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 _KEYS = itertools.count()
+_EARLIER_HOOK = sys.excepthook
 
 
 def release_at_exit(engine: Engine) -> Engine:
@@ -19,13 +21,27 @@ def release_at_exit(engine: Engine) -> Engine:
     return engine
 
 
+def _abort_all(uncaught: BaseException | None) -> None:
+    # At a prompt, an uncaught exception does not end Python.
+    if uncaught is not None and not hasattr(sys, "ps1") and not sys.flags.inspect:
+        for engine in list(_ENGINES.values()):
+            engine.abort(repr(uncaught))
+
+
+def _on_uncaught(
+    kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """Python runs exit handlers only once its threads have ended, and one may be in a call."""
+    _abort_all(error)
+    _EARLIER_HOOK(kind, error, traceback)
+
+
+sys.excepthook = _on_uncaught
+
+
 @atexit.register
 def release_all() -> None:
-    engines = list(_ENGINES.values())
-    # At a prompt, an uncaught exception is not why Python exits.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if uncaught is not None:
-        for engine in engines:
-            engine.abort(repr(uncaught))
-    for engine in reversed(engines):
+    # The program may have replaced the hook.
+    _abort_all(getattr(sys, "last_value", None))
+    for engine in reversed(list(_ENGINES.values())):
         engine.release()

@@ -28,7 +28,7 @@ impl View {
         }
     }
 
-    pub(super) fn into_array(self, role: Role<'_>) -> Result<Array> {
+    pub(super) fn into_array(self, object: &Bound<'_, PyAny>, role: Role<'_>) -> Result<Array> {
         let view = &*self.0;
         // SAFETY: the exporter keeps all three until the view is released.
         let (format, shape, strides) = unsafe {
@@ -40,6 +40,9 @@ impl View {
             (b"B", 2..) => Kind::Other,
             (format, _) => kind_of(format).map_err(|why| role.refuse(why))?,
         };
+        if role.is_written && matches!(kind, Kind::Other) && omits_fields(object) {
+            return Err(role.refuse("is a view of some fields, and this call writes whole records"));
+        }
         let element = Element::new(kind, view.itemsize.cast_unsigned());
         let axes = shape.unwrap_or_default().iter().enumerate();
         let axes = axes.map(|(axis, &len)| (len as i64, strides.map(|all| all[axis] as i64)));
@@ -55,6 +58,14 @@ impl Drop for View {
         // SAFETY: it was filled in, and an `Export` is dropped with the GIL.
         unsafe { ffi::PyBuffer_Release(&mut *self.0) };
     }
+}
+
+/// In NumPy's `records[["a"]]` the other fields pass for padding.
+#[cold]
+fn omits_fields(object: &Bound<'_, PyAny>) -> bool {
+    let fields = |array: &Bound<'_, PyAny>| array.getattr("dtype")?.getattr("names")?.len();
+    let of_base = object.getattr("base").and_then(|base| fields(&base));
+    matches!((fields(object), of_base), (Ok(own), Ok(all)) if own < all)
 }
 
 /// Reads a format of the `struct` module.

@@ -54,7 +54,7 @@ impl Array {
         // SAFETY: it is a live object.
         if unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0 {
             let error = match buffer::View::of(object) {
-                Ok(view) => return view.into_array(role),
+                Ok(view) => return view.into_array(object, role),
                 Err(error) => error,
             };
             // Device arrays may offer a buffer, and then refuse it.

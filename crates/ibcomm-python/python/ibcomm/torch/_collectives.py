@@ -64,7 +64,7 @@ class Collectives(dist.ProcessGroup):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.rank, engine.size)
         self._engine, self._completer = engine, Completer()
-        self._delivering: list[Work] = []
+        self._delivering: set[Work] = set()
         self._batch: list[Work] | None = None
 
     def _run(self, calls: list[Call], outputs: Outputs, opts: Any) -> Work:
@@ -79,9 +79,10 @@ class Collectives(dist.ProcessGroup):
         work = Work(requests, outputs.tensors, self._completer, finish)
         if finish is not None:
             # The results must arrive even if nobody waits, and before a later barrier ends.
-            work.get_future()
+            future = work.get_future()
             if calls[0][0] != "recv":
-                self._delivering = [it for it in self._delivering if not it.is_completed()] + [work]
+                self._delivering.add(work)
+                future.add_done_callback(lambda _: self._delivering.discard(work))
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -247,7 +248,7 @@ class Collectives(dist.ProcessGroup):
         return self._run([call], outputs, opts)
 
     def barrier(self, opts: Any = None) -> Work:
-        earlier, self._delivering = self._delivering, []
+        earlier = self._delivering.copy()
 
         def finish() -> None:
             for work in earlier:

@@ -51,8 +51,8 @@ class ProcessGroup(Collectives):
 
     def shutdown(self) -> None:
         # No close: that would wait for ranks that may be waiting for this one in another group.
-        self._engine.release()
-        self._completer.stop()
+        if self._engine.release():
+            self._completer.stop()
 
     def abort(self) -> None:
         self._engine.abort(None)
