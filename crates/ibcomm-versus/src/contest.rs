@@ -11,6 +11,8 @@ use crate::shape::{Collective, Float, Ramp, Shape};
 
 /// Calls up to this size are timed back to back, refill included. Larger ones are timed singly.
 const BACK_TO_BACK_BYTES: usize = 4096;
+/// Up to this size, arrays may stay in a cache from one call to the next.
+const CACHED_BYTES: usize = 16 << 20;
 /// About how long the calls of one batch take, in the slowest way.
 const BATCH_SECONDS: f64 = 0.003;
 
@@ -43,7 +45,7 @@ impl Contest {
     pub fn batches(&mut self, ways: &[Way], bytes: usize) -> Result<Vec<Vec<f64>>> {
         let (warm_up_calls, most_calls, batches) = match bytes {
             ..=BACK_TO_BACK_BYTES => (50, 2000, 11),
-            _ if bytes <= 16 << 20 => (2, 40, 11),
+            _ if bytes <= CACHED_BYTES => (2, 40, 11),
             _ if bytes <= 64 << 20 => (0, 1, 7),
             _ => (0, 1, 3),
         };
@@ -66,12 +68,17 @@ impl Contest {
     ) -> Result<Vec<f64>> {
         let mut seconds = vec![0.0; ways.len()];
         for (index, &way) in ways.iter().enumerate().cycle().skip(first).take(ways.len()) {
+            let spans_of = match way {
+                Way::Bf16 => Self::spans::<bf16>,
+                Way::F16 => Self::spans::<f16>,
+                _ => Self::spans::<f32>,
+            };
+            // Or else a way would gain from following one that has warmed the same memory.
+            if bytes <= CACHED_BYTES {
+                spans_of(self, way, bytes, 1)?;
+            }
             let posts = (self.peer.ucc_posts)();
-            let spans = match way {
-                Way::Bf16 => self.spans::<bf16>(way, bytes, calls),
-                Way::F16 => self.spans::<f16>(way, bytes, calls),
-                _ => self.spans::<f32>(way, bytes, calls),
-            }?;
+            let spans = spans_of(self, way, bytes, calls)?;
             // Each span lies between two barriers.
             let (posts, made) = ((self.peer.ucc_posts)() - posts, calls + 2 * spans.len());
             let expected = if way == Way::Peer && self.expects_ucc { made } else { 0 };

@@ -52,18 +52,22 @@ struct Timing {
 
 fn main() -> Result<()> {
     let task = Task::parse();
-    keep_to_two_cpus()?;
+    // The crowded cases are for two cores, however many there are.
+    keep_to_cpus(2)?;
     match task {
         Task::Time(timing) => time(&timing),
         Task::Start => start(),
     }
 }
 
-/// The crowded cases are for two cores, however many there are. A bound rank stays as it is.
-fn keep_to_two_cpus() -> Result<()> {
+/// Keeps to the first `count` of the CPUs that this thread may use, and returns them.
+fn keep_to_cpus(count: usize) -> Result<Vec<usize>> {
     let (allowed, mut kept) = (sched_getaffinity(None)?, CpuSet::new());
-    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(2).for_each(|cpu| kept.set(cpu));
-    Ok(sched_setaffinity(None, &kept)?)
+    let cpus: Vec<_> =
+        (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(count).collect();
+    cpus.iter().for_each(|&cpu| kept.set(cpu));
+    sched_setaffinity(None, &kept)?;
+    Ok(cpus)
 }
 
 fn start() -> Result<()> {
@@ -80,8 +84,11 @@ fn time(timing: &Timing) -> Result<()> {
     let is_labelled = peer.version.replace("(R)", "").starts_with(&timing.vendor);
     ensure!(is_labelled, "expected {}, but loaded {}", timing.vendor, peer.version);
     ensure!(peer.size > 1, "this rank is alone: the launcher is another MPI's");
-    let cpus = peer.gather(&[sched_getaffinity(None)?.count()]);
-    ensure!(peer.size > 2 || cpus == [1, 1], "the ranks are not bound to a CPU each");
+    if peer.size == 2 {
+        // A launcher binds a rank to all of a core's hardware threads.
+        let cpus = peer.gather(&keep_to_cpus(1)?);
+        ensure!(cpus[0] != cpus[1], "the ranks are not bound to a core each");
+    }
     let link = if timing.tcp { LinkKind::Tcp } else { LinkKind::Shm };
     let comm = Communicator::builder().bootstrap(peer).transport([link]).build()?;
 

@@ -135,6 +135,12 @@ impl Peer {
         confine_mpi(&mut mpirun, scratch, "lo");
         // Open MPI 5's launcher refuses to start with only loopback. On one host it calls nobody.
         mpirun.env_remove("PRTE_MCA_oob_tcp_if_include");
+        // The figures are for the default settings.
+        for (name, _) in std::env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"IBCOMM_") {
+                mpirun.env_remove(name);
+            }
+        }
         mpirun.envs(self.variables.clone()).args(["-n", &ranks.to_string()]);
         mpirun.envs([("MPIEXEC_TIMEOUT", HANG_LIMIT), ("UCX_TLS", "self,sm")]);
         let binding = if ranks <= 2 { "core" } else { "none" };
