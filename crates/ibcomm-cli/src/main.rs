@@ -56,7 +56,7 @@ fn main() -> ExitCode {
 
 /// Returns the exit code, or an error that has not been reported yet.
 fn execute(command: Command) -> Result<u8> {
-    output::start_log()?;
+    ibcomm::internal::start_log()?;
     match command {
         Command::Run(args) => launch::run(&args),
         Command::Bench(args) => bench::run(&args),

@@ -7,8 +7,9 @@
 //! use ibcomm_collectives::{Algorithm, Collective, Layout, Place, Plan, Source, check};
 //!
 //! // A built-in algorithm, for five ranks.
-//! let ring: Vec<Plan> = (0..5).map(|rank| Algorithm::Ring.allreduce(rank, 5)).collect();
-//! check(Collective::Allreduce, &ring)?;
+//! let (layout, allreduce) = (Layout::one_host(5), Collective::Allreduce);
+//! let ring = (0..5).map(|rank| Algorithm::Ring.plan(allreduce, rank, &layout));
+//! check(allreduce, &ring.collect::<Option<Vec<Plan>>>().expect("it has an allreduce"))?;
 //!
 //! // Another, for three hosts of four ranks.
 //! let (layout, gather) = (Layout::uniform(3, 4, 2), Collective::Gather(7));

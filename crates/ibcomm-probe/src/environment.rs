@@ -20,6 +20,7 @@ impl Environment {
     /// No variables, and system folders such as `/usr/include` taken from under `root`.
     ///
     /// Paths in variables that are added later are used as they stand.
+    #[doc(hidden)]
     pub fn rooted(root: impl Into<PathBuf>) -> Self {
         Self { variables: BTreeMap::new(), root: root.into() }
     }

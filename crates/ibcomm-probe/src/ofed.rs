@@ -36,6 +36,7 @@ impl Ofed {
     }
 
     /// What the crate `ibverbs-sys` needs in order to build, and is not installed.
+    #[doc(hidden)]
     pub fn missing_tools(&self) -> &[&'static str] {
         &self.missing_tools
     }

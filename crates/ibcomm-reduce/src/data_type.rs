@@ -41,6 +41,7 @@ pub enum DataType {
 
 impl DataType {
     /// Every type, in the order of declaration.
+    #[doc(hidden)]
     pub const ALL: [DataType; 12] = [
         Self::I8,
         Self::I16,
@@ -67,6 +68,7 @@ impl DataType {
     }
 
     /// The bytes in one element of an unfinished result: 16-bit floats accumulate in `f32`.
+    #[doc(hidden)]
     pub const fn partial_size(self) -> usize {
         match self {
             Self::F16 | Self::Bf16 => 4,

@@ -16,6 +16,7 @@ pub enum InstructionSet {
 
 impl InstructionSet {
     /// Every form, the fastest first.
+    #[doc(hidden)]
     pub const ALL: [InstructionSet; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
 
     /// Whether this CPU can run the form.

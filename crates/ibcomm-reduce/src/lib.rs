@@ -32,6 +32,7 @@
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 compile_error!("ibcomm runs on x86-64 and aarch64");
 
+mod caches;
 mod data_type;
 mod error;
 mod instruction_set;
@@ -52,6 +53,7 @@ pub use slices::{reduce, reduce_in_place};
 /// For the other ibcomm crates. Not covered by semantic versioning.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::caches::core_cache_bytes;
     pub use crate::kernel::vector::CACHE_LINE;
     pub use crate::kernel::{Kernel, Output, Source};
     pub use crate::prefetch::{PREFETCH_BYTES, prefetch, prefetch_for_writing};

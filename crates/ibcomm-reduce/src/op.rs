@@ -31,6 +31,7 @@ pub enum Op {
 
 impl Op {
     /// Every operation, in the order of declaration.
+    #[doc(hidden)]
     pub const ALL: [Op; 8] =
         [Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg, Self::And, Self::Or, Self::Xor];
 

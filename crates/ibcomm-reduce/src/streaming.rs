@@ -3,11 +3,11 @@
 //! An ordinary store first reads its cache line from memory. For an output that will not stay in the
 //! cache anyway, that read is wasted bandwidth.
 
+use std::ptr;
 use std::sync::OnceLock;
-use std::{fs, ptr};
 
 use crate::kernel::vector::{self, CACHE_LINE, Portable, Vector};
-use crate::{InstructionSet, instruction_set};
+use crate::{InstructionSet, caches, instruction_set};
 
 const MIB: usize = 1 << 20;
 
@@ -17,15 +17,7 @@ pub fn streaming_threshold() -> usize {
     // The inputs and outputs of two ranks fill the cache at a quarter of its size each. The largest
     // caches are shared by many more ranks than that, hence the upper limit.
     *THRESHOLD
-        .get_or_init(|| largest_cache().map_or(8 * MIB, |bytes| (bytes / 4).clamp(MIB, 16 * MIB)))
-}
-
-fn largest_cache() -> Option<usize> {
-    let size = |entry: fs::DirEntry| {
-        let text = fs::read_to_string(entry.path().join("size")).ok()?;
-        text.trim().strip_suffix('K')?.parse::<usize>().ok()?.checked_mul(1024)
-    };
-    fs::read_dir("/sys/devices/system/cpu/cpu0/cache").ok()?.flatten().filter_map(size).max()
+        .get_or_init(|| caches::largest().map_or(8 * MIB, |bytes| (bytes / 4).clamp(MIB, 16 * MIB)))
 }
 
 /// Copies `len` bytes with streaming stores, which are fenced before it returns.

@@ -125,13 +125,8 @@ impl Inbound {
                 len
             }
             Origin::Link(peer) => {
-                let pooled = self.pinned.pooled(Self::index(number) * self.slot_bytes);
-                let target = Target {
-                    is_streaming: false,
-                    start: self.halves(number, 0).0,
-                    len: len.min(self.slot_bytes),
-                    pooled,
-                };
+                let mut target = Target::at(self.halves(number, 0).0, len.min(self.slot_bytes));
+                target.pooled = self.pinned.pooled(Self::index(number) * self.slot_bytes);
                 // SAFETY: the slot is free, and is not touched before the ticket is done.
                 let Some(moved) = exchange.on(peer, |link| unsafe { link.read(&target) })? else {
                     return Ok(None);

@@ -162,9 +162,9 @@ impl Outbound {
                 loans.lend(stamp, offset, rest)?.map(|ticket| (rest, ticket))
             } else {
                 let start = self.pinned.start.as_ptr().wrapping_add(offset);
-                let pooled = self.pinned.pooled(offset);
-                let message =
-                    Outgoing { stamp, start, len: rest, pooled, may_lend, usage: chunk.usage };
+                let mut message = Outgoing::new(stamp, start, rest);
+                message.pooled = self.pinned.pooled(offset);
+                (message.may_lend, message.usage) = (may_lend, chunk.usage);
                 // SAFETY: the slot is filled, and is not reused before the ticket is done.
                 unsafe { link.send(&message) }?.map(|moved| (moved.len, moved.ticket))
             };

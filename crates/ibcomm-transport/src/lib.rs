@@ -4,23 +4,19 @@
 //! a slot that the link owns, or lends a range of the sender's memory until the receiver has read
 //! it. The receiver can compute on a message where it lies.
 //!
+//! A [`TcpLink`] needs only a socket. The other two need a pool and a handshake, and are made by
+//! the crate `ibcomm`.
+//!
 //! ```
 //! use std::net::{TcpListener, TcpStream};
-//! use ibcomm_transport::{Link, Outgoing, Stamp, Target, TcpLink, Usage};
+//! use ibcomm_transport::{Link, Outgoing, Stamp, Target, TcpLink};
 //!
 //! let listener = TcpListener::bind("127.0.0.1:0")?;
 //! let mut near = TcpLink::new(TcpStream::connect(listener.local_addr()?)?.into())?;
 //! let mut far = TcpLink::new(listener.accept()?.0.into())?;
 //!
 //! let (text, mut received) = (*b"hello", [0; 5]);
-//! let message = Outgoing {
-//!     stamp: Stamp([1, 2, 3]),
-//!     start: text.as_ptr(),
-//!     len: text.len(),
-//!     pooled: None,
-//!     may_lend: false,
-//!     usage: Usage::Store,
-//! };
+//! let message = Outgoing::new(Stamp([1, 2, 3]), text.as_ptr(), text.len());
 //! // SAFETY: `text` outlives the link's use of it.
 //! while unsafe { near.send(&message) }?.is_none() {}
 //!
@@ -43,14 +39,14 @@ mod shm;
 mod simulated;
 mod tcp;
 #[cfg(feature = "verbs")]
+#[doc(hidden)]
 pub mod verbs;
 
 pub use error::LinkError;
 pub use link::{
-    DONE, FIRST_SLEEP, GRAIN, Incoming, Link, LinkCounters, LinkKind, Moved, Outgoing, Stamp,
-    Target, Ticket, Usage,
+    DONE, GRAIN, Incoming, Link, LinkCounters, LinkKind, Moved, Outgoing, Stamp, Target, Ticket,
+    Usage,
 };
-pub use shm::{ShmLink, ShmSetup, Side};
 pub use tcp::TcpLink;
 
 /// What sibling crates need. Not part of the stable interface.
@@ -62,8 +58,11 @@ pub mod internal {
         pub use crate::fuzz::*;
     }
     pub use crate::exchange::{Exchange, PeerFault};
+    pub use crate::link::FIRST_SLEEP;
     pub use crate::loop_link::LoopLink;
-    pub use crate::shm::{Answer, DeviceLoans, DeviceReader, Offer, can_read_own_memory};
+    pub use crate::shm::{
+        Answer, DeviceLoans, DeviceReader, Offer, ShmLink, ShmSetup, Side, can_read_own_memory,
+    };
     #[cfg(feature = "_simulation")]
     pub use crate::simulated::{Conditions, Fabric, Medium};
 }

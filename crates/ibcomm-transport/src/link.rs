@@ -46,6 +46,7 @@ pub struct Stamp(pub [u64; 3]);
 
 /// What the receiver will do with a message, which decides the cheapest way to move it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Usage {
     /// Compute on it where it lies, with [`Link::view`].
     Reduce,
@@ -57,6 +58,7 @@ pub enum Usage {
 
 /// Bytes offered to [`Link::send`].
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Outgoing {
     /// The call that they belong to.
     pub stamp: Stamp,
@@ -65,6 +67,7 @@ pub struct Outgoing {
     /// How many there are. Zero makes an empty message.
     pub len: usize,
     /// Where they are in the link's pool, if they are.
+    #[doc(hidden)]
     pub pooled: Option<Location>,
     /// Whether the sender can wait for the receiver to take them. If not, the send must finish
     /// without any help from the receiver.
@@ -73,14 +76,24 @@ pub struct Outgoing {
     pub usage: Usage,
 }
 
+impl Outgoing {
+    /// Bytes that are not in the pool, and that the link must copy.
+    #[inline]
+    pub fn new(stamp: Stamp, start: *const u8, len: usize) -> Self {
+        Self { stamp, start, len, pooled: None, may_lend: false, usage: Usage::Store }
+    }
+}
+
 /// Room offered to [`Link::read`].
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Target {
     /// The first byte.
     pub start: *mut u8,
     /// The most bytes to take.
     pub len: usize,
     /// Where it is in the link's pool, if it is.
+    #[doc(hidden)]
     pub pooled: Option<Location>,
     /// A hint that nothing will read it soon, so that stores may bypass the cache.
     pub is_streaming: bool,
@@ -88,6 +101,7 @@ pub struct Target {
 
 impl Target {
     /// Room that is not in the pool, and that will be read soon.
+    #[inline]
     pub fn at(start: *mut u8, len: usize) -> Self {
         Self { start, len, pooled: None, is_streaming: false }
     }
@@ -101,6 +115,7 @@ pub const DONE: Ticket = 0;
 
 /// What a send or a read took on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Moved {
     /// How many bytes, from the start. Zero only for an empty message.
     pub len: usize,
@@ -110,11 +125,21 @@ pub struct Moved {
 
 /// The oldest message that has not been wholly taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Incoming {
     /// The call that it belongs to.
     pub stamp: Stamp,
     /// How many of its bytes are left.
     pub len: usize,
+}
+
+impl Incoming {
+    /// For the model checker, which compiles a ring outside this crate.
+    #[doc(hidden)]
+    #[inline]
+    pub fn new(stamp: Stamp, len: usize) -> Self {
+        Self { stamp, len }
+    }
 }
 
 /// What a link has done since it opened.
@@ -143,10 +168,6 @@ pub(crate) mod sealed {
 /// depends on, so polling that method alone is enough. Once the peer has gone, what it had already
 /// sent can still be taken, and then "not yet" becomes [`LinkError::Disconnected`], at the latest
 /// after one sleep.
-///
-/// To sleep: call [`arm`](Self::arm), try once more whatever was "not yet", and poll
-/// [`interest`](Self::interest) for [`FIRST_SLEEP`]. If that runs out, try again, and poll for as
-/// long as you like. Then call [`disarm`](Self::disarm).
 ///
 /// Dropping a link [revokes](Self::revoke) whatever is unfinished.
 pub trait Link: Send + sealed::Sealed {
@@ -201,16 +222,24 @@ pub trait Link: Send + sealed::Sealed {
     fn read_is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError>;
 
     /// Asks to be woken by whatever happens on the link from now on.
+    ///
+    /// To sleep: call this, try once more whatever was "not yet", and poll
+    /// [`interest`](Self::interest) for [`FIRST_SLEEP`]. If that runs out, try again, and poll for
+    /// as long as you like. Then call [`disarm`](Self::disarm).
+    #[doc(hidden)]
     fn arm(&mut self) -> Result<(), LinkError>;
 
     /// Adds what to poll in order to sleep.
+    #[doc(hidden)]
     fn interest<'a>(&'a self, fds: &mut Vec<PollFd<'a>>);
 
     /// Ends a sleep, and notices if the peer has gone.
+    #[doc(hidden)]
     fn disarm(&mut self) -> Result<(), LinkError>;
 
     /// Starts to [`revoke`](Self::revoke), which must follow, so that several links can end side by
     /// side. It does not wait. Unless the link `may_linger`, what is still on its way may be lost.
+    #[doc(hidden)]
     fn begin_revoke(&mut self, _may_linger: bool) {}
 
     /// Ends the link. On return nothing writes to any target, and nothing that is read from any

@@ -10,7 +10,7 @@ use ibcomm_bootstrap::{Bootstrap, Launch, Rendezvous, WaitHook};
 use crate::engine::{Engine, Family};
 use crate::settings::{Overrides, Settings};
 use crate::trace::Sink;
-use crate::{Algorithm, Communicator, LinkKind, Result, startup};
+use crate::{Algorithm, Communicator, Error, LinkKind, Result, startup};
 
 /// Options for a [`Communicator`]. Each setting that is not given here is read from the variable
 /// that its method names.
@@ -20,6 +20,8 @@ pub struct Builder {
     bootstrap: Option<Box<dyn Bootstrap>>,
     hooks: Vec<WaitHook>,
     given: Overrides,
+    /// Why a binding cannot start this rank. The other ranks must still hear of it.
+    pub(crate) refusal: Option<Error>,
 }
 
 impl Builder {
@@ -151,7 +153,8 @@ impl Builder {
             None => Box::new(Rendezvous::new(Launch::from_env()?)),
         };
         self.hooks.extend(bootstrap.wait_hook());
-        let settings = Settings::resolve(self.given, &variable).and_then(|settings| {
+        let settings = self.refusal.map_or_else(|| Settings::resolve(self.given, &variable), Err);
+        let settings = settings.and_then(|settings| {
             let open = |prefix| Sink::open(prefix, bootstrap.rank(), bootstrap.size());
             Ok(Settings {
                 trace: settings.trace_file.as_deref().map(open).transpose()?,

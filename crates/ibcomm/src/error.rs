@@ -6,7 +6,7 @@ use ibcomm_bootstrap::BootstrapError;
 use ibcomm_pool::PoolError;
 use ibcomm_staging::DeviceError;
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -40,7 +40,7 @@ pub enum ErrorKind {
 }
 
 /// Why a call failed. The text names the ranks and values involved, and the remedy if there is one.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
 
@@ -120,6 +120,21 @@ impl Error {
             ErrorKind::PeerFailed | ErrorKind::PeerClosed | ErrorKind::Timeout => 6,
             ErrorKind::Aborted | ErrorKind::VotedOut | ErrorKind::NoMajority => 6,
         }
+    }
+}
+
+/// How ranks of one release tell each other. Not part of the stable interface.
+#[doc(hidden)]
+impl Serialize for Error {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.0.serialize(serializer)
+    }
+}
+
+#[doc(hidden)]
+impl<'de> Deserialize<'de> for Error {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Box::deserialize(deserializer).map(Self)
     }
 }
 

@@ -44,6 +44,8 @@ mod fork;
 #[cfg(any(test, feature = "_fuzz"))]
 mod fuzz;
 mod geometry;
+#[cfg(feature = "_log")]
+mod log;
 mod order;
 mod settings;
 mod startup;
@@ -53,6 +55,7 @@ mod trace;
 
 pub use abort::AbortHandle;
 pub use builder::Builder;
+pub use bytemuck::Pod;
 pub use calls::{OnDevice, OwnedBuffer, Request, RequestError, Scope, ScopeOnDevice};
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
@@ -81,5 +84,7 @@ pub mod internal {
     pub mod fuzz {
         pub use crate::fuzz::*;
     }
+    #[cfg(feature = "_log")]
+    pub use crate::log::start_log;
     pub use crate::settings::{ALL_LINKS, parse_duration, parse_size, parse_switch};
 }

@@ -87,6 +87,7 @@ impl Algorithm {
 
     /// Whether it has a form for `collective` that takes parts of different lengths. Except in
     /// [`Collective::UnevenAlltoall`], every rank must know all the lengths.
+    #[doc(hidden)]
     pub fn serves_uneven(self, collective: Collective) -> bool {
         self.serves(collective) && collective.has_parts() && collective != Collective::Alltoall
     }
@@ -120,18 +121,9 @@ impl Algorithm {
         })
     }
 
-    /// The allreduce plan of `rank` among `ranks` on one host.
-    ///
-    /// # Panics
-    ///
-    /// If `rank` is not below `ranks`.
-    pub fn allreduce(self, rank: usize, ranks: usize) -> Plan {
-        let plan = self.plan(Collective::Allreduce, rank, &Layout::one_host(ranks));
-        plan.expect("the rank is below the number of ranks")
-    }
-
     /// Whether it serves `collective` and gives each element the left fold in rank order. That
     /// holds of every collective that only moves data.
+    #[doc(hidden)]
     pub fn folds_in_rank_order(self, collective: Collective, layout: &Layout) -> bool {
         // On three ranks a hypercube pairs the first two first. Among two, order cannot matter.
         let pairs_lowest_first = || {

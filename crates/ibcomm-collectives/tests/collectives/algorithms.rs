@@ -46,10 +46,8 @@ fn tree() {
 #[test]
 fn hierarchical() {
     for ranks in 1..=131 {
-        assert_eq!(
-            Algorithm::Hierarchical.allreduce(0, ranks),
-            Algorithm::Direct.allreduce(0, ranks)
-        );
+        let plan = |it: Algorithm| it.plan(Collective::Allreduce, 0, &Layout::one_host(ranks));
+        assert_eq!(plan(Algorithm::Hierarchical).unwrap(), plan(Algorithm::Direct).unwrap());
     }
     for (hosts, seats) in (2..=12).flat_map(|hosts| (1..=5).map(move |seats| (hosts, seats))) {
         let plans = plans(

@@ -159,7 +159,7 @@ impl Ring {
             }
         }
         let stamp = Stamp(cell.stamp.each_ref().map(|word| word.load(Relaxed)));
-        self.current = Some(Current { incoming: Incoming { stamp, len }, carrier, place });
+        self.current = Some(Current { incoming: Incoming::new(stamp, len), carrier, place });
         Ok(self.current)
     }
 

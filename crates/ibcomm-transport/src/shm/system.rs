@@ -7,7 +7,9 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use std::{io, ptr};
 
 use ibcomm_pool::internal::{Mapping, create_file, sealed_len};
-use ibcomm_reduce::internal::{CACHE_LINE, PREFETCH_BYTES, prefetch, prefetch_for_writing};
+use ibcomm_reduce::internal::{
+    CACHE_LINE, PREFETCH_BYTES, core_cache_bytes, prefetch, prefetch_for_writing,
+};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 
@@ -19,8 +21,7 @@ use super::relay::Hatch;
 pub(super) const CELLS: u64 = 64;
 
 const HALF_BYTES: usize = (size_of::<Half>() + size_of::<Hatch>()).next_multiple_of(4096);
-/// A ring is reused over and over, so it should take only a part of a core's own cache.
-const RING_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=256 << 10;
+const RING_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=1 << 20;
 /// What a rank's rings may add up to, if it talks to every rank on its host.
 const RING_BUDGET: usize = 8 << 20;
 /// The largest slot: the receiver works on one while the sender fills the next.
@@ -48,7 +49,11 @@ pub(super) struct Shared {
 impl Shared {
     pub(super) fn create(local_ranks: usize) -> io::Result<OwnedFd> {
         let share = RING_BUDGET / local_ranks.clamp(1, RING_BUDGET).next_power_of_two();
-        let ring_bytes = share.clamp(*RING_BYTES.start(), *RING_BYTES.end());
+        // A ring is reused over and over, so it should take only a part of a core's own cache. But
+        // with fewer than four whole slots the two ends would wait for each other.
+        let cached = (core_cache_bytes().unwrap_or(1 << 20) / 4).max(4 * SLOT_BYTES);
+        let ring_bytes =
+            share.min(1 << cached.ilog2()).clamp(*RING_BYTES.start(), *RING_BYTES.end());
         let file = create_file("ibcomm-link")?;
         rustix::fs::ftruncate(&file, 2 * (HALF_BYTES + ring_bytes) as u64)?;
         Ok(file)
@@ -127,7 +132,7 @@ impl Shared {
         self.at(self.theirs + HALF_BYTES + offset)
     }
 
-    /// The free half of a fence, whose other half is the peer's [first sleep](crate::FIRST_SLEEP):
+    /// The free half of a fence, whose other half is the peer's [first sleep](crate::link::FIRST_SLEEP):
     /// either this end's later loads see what the peer stored before that sleep, or the peer's
     /// loads after it see this end's earlier stores.
     ///

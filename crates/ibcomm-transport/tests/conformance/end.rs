@@ -6,9 +6,7 @@ use std::time::{Duration, Instant};
 
 use ibcomm_pool::internal::{Location, Locator};
 use ibcomm_pool::{Buffer, Pool};
-use ibcomm_transport::{
-    DONE, GRAIN, Link, LinkError, Moved, Outgoing, Stamp, Target, Ticket, Usage,
-};
+use ibcomm_transport::{DONE, GRAIN, Link, LinkError, Outgoing, Stamp, Target, Ticket, Usage};
 use rustix::event::{Timespec, poll};
 
 /// How long anything that must happen may take, on a loaded or emulated machine.
@@ -144,13 +142,13 @@ impl Transfer {
         self.memory.snapshot()[..len].to_vec()
     }
 
-    fn record(&mut self, moved: Moved, last_ticket: &mut Ticket) {
-        assert!(moved.len > 0 || self.message.len == 0, "nothing moved of {:?}", self.message);
-        self.moved += moved.len;
-        self.calls.push((moved.ticket, self.moved));
-        if moved.ticket != DONE {
-            assert!(moved.ticket > *last_ticket, "tickets go up");
-            (self.ticket, *last_ticket) = (moved.ticket, moved.ticket);
+    fn record(&mut self, len: usize, ticket: Ticket, last_ticket: &mut Ticket) {
+        assert!(len > 0 || self.message.len == 0, "nothing moved of {:?}", self.message);
+        self.moved += len;
+        self.calls.push((ticket, self.moved));
+        if ticket != DONE {
+            assert!(ticket > *last_ticket, "tickets go up");
+            (self.ticket, *last_ticket) = (ticket, ticket);
         }
     }
 }
@@ -218,11 +216,12 @@ impl End {
         let Message { may_lend, usage, .. } = send.message;
         let (start, len) = (send.memory.at(send.moved), send.message.len - send.moved);
         let pooled = locate(&mut self.locator, start, len, send.message.pooled_source);
-        let outgoing = Outgoing { stamp: stamp(send.number), start, len, pooled, may_lend, usage };
+        let mut outgoing = Outgoing::new(stamp(send.number), start, len);
+        (outgoing.pooled, outgoing.may_lend, outgoing.usage) = (pooled, may_lend, usage);
         // SAFETY: the source is kept until its ticket is done or the link is dropped.
         let Some(moved) = unsafe { self.link.send(&outgoing) }? else { return Ok(false) };
         assert!(moved.len == len || moved.len < len && moved.len.is_multiple_of(GRAIN));
-        send.record(moved, &mut self.sends.last_ticket);
+        send.record(moved.len, moved.ticket, &mut self.sends.last_ticket);
         self.flushed = false;
         Ok(true)
     }
@@ -252,30 +251,31 @@ impl End {
             len == incoming.len || (GRAIN..incoming.len).contains(&len) && len.is_multiple_of(GRAIN)
         };
         let turn = (receive.calls.len() + receive.number).is_multiple_of(2);
-        let moved = if message.taking == Taking::View || message.taking == Taking::Both && turn {
-            let Some(view) = self.link.view()? else { return Ok(false) };
-            assert!(is_whole_or_grains(view.len()), "a view of {} of {incoming:?}", view.len());
-            let len = view.len().min(room);
-            // SAFETY: the view is readable until the next call, and the target has room.
-            unsafe { start.copy_from(view.cast(), len) };
-            self.link.consume(len)?;
-            Moved { len, ticket: DONE }
-        } else {
-            let pooled = locate(&mut self.locator, start, room, message.pooled_target);
-            // SAFETY: the target is kept until its ticket is done or the link is dropped.
-            let moved = unsafe {
-                self.link.read(&Target { start, len: room, pooled, is_streaming: room % 3 == 0 })
-            }?;
-            let Some(moved) = moved else { return Ok(false) };
-            assert!(moved.len <= room.min(incoming.len));
-            assert!(
-                moved.len == room || is_whole_or_grains(moved.len),
-                "{moved:?} of {incoming:?}"
-            );
-            moved
-        };
-        self.left = Some(incoming.len - moved.len).filter(|&left| left > 0);
-        receive.record(moved, &mut self.receives.last_ticket);
+        let (len, ticket) =
+            if message.taking == Taking::View || message.taking == Taking::Both && turn {
+                let Some(view) = self.link.view()? else { return Ok(false) };
+                assert!(is_whole_or_grains(view.len()), "a view of {} of {incoming:?}", view.len());
+                let len = view.len().min(room);
+                // SAFETY: the view is readable until the next call, and the target has room.
+                unsafe { start.copy_from(view.cast(), len) };
+                self.link.consume(len)?;
+                (len, DONE)
+            } else {
+                let mut target = Target::at(start, room);
+                target.pooled = locate(&mut self.locator, start, room, message.pooled_target);
+                target.is_streaming = room % 3 == 0;
+                // SAFETY: the target is kept until its ticket is done or the link is dropped.
+                let moved = unsafe { self.link.read(&target) }?;
+                let Some(moved) = moved else { return Ok(false) };
+                assert!(moved.len <= room.min(incoming.len));
+                assert!(
+                    moved.len == room || is_whole_or_grains(moved.len),
+                    "{moved:?} of {incoming:?}"
+                );
+                (moved.len, moved.ticket)
+            };
+        self.left = Some(incoming.len - len).filter(|&left| left > 0);
+        receive.record(len, ticket, &mut self.receives.last_ticket);
         Ok(true)
     }
 

@@ -5,7 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use ibcomm_pool::Pool;
-use ibcomm_transport::{LinkKind, ShmLink, ShmSetup, Side, TcpLink};
+use ibcomm_transport::internal::{ShmLink, ShmSetup, Side};
+use ibcomm_transport::{LinkKind, TcpLink};
 use rustix::net::sockopt;
 
 use crate::end::End;

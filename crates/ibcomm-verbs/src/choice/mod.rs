@@ -114,6 +114,7 @@ impl PortInfo {
     /// The GID at `gid_index`, or else the port's best one.
     ///
     /// The error says why the port cannot be used, and what to do about it.
+    #[doc(hidden)]
     pub fn choose_gid(&self, gid_index: Option<u8>) -> Result<Gid, String> {
         let name = self.name();
         match (self.link_layer, self.state) {

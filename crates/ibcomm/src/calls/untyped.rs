@@ -4,7 +4,7 @@ mod settings;
 
 use std::fmt;
 
-pub use self::settings::set;
+pub use self::settings::{refusing, set, with_settings};
 use super::{Request, RequestError};
 pub use crate::call::Operation;
 pub use crate::order::{Address, Counts, Task};
@@ -24,17 +24,6 @@ pub fn error(kind: ErrorKind, message: impl fmt::Display) -> Error {
 pub struct Arrays(Result<Operands>);
 
 impl Arrays {
-    /// For a barrier.
-    #[inline]
-    pub fn none() -> Self {
-        Self(Ok(Operands::none()))
-    }
-
-    /// For a call whose arguments a binding has refused.
-    pub fn refused(why: impl fmt::Display) -> Self {
-        Self(Err(Error::invalid(why)))
-    }
-
     /// For a call that is to fail with `error`, unless the communicator has failed already.
     pub fn failing(error: Error) -> Self {
         Self(Err(error))

@@ -5,7 +5,8 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use ibcomm_transport::{Link, LinkError, LinkKind, ShmLink, ShmSetup, Side, TcpLink};
+use ibcomm_transport::internal::{ShmLink, ShmSetup, Side};
+use ibcomm_transport::{Link, LinkError, LinkKind, TcpLink};
 
 use super::protocol::{Channel, Request};
 use super::socket::{Connection, within};

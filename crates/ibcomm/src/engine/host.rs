@@ -91,19 +91,15 @@ impl HostCall<'_> {
     ) -> Result<Option<Started>, PeerFault> {
         let region = self.regions[from as usize];
         let (start, pooled) = region.at(work.at);
-        let message = Outgoing {
-            stamp: self.exchange.stamp_to(to),
-            start,
-            len: work.len << region.shift,
-            pooled,
-            may_lend: self.may_lend && work.may_lend,
-            usage: if self.kernel.is_some() && matches!(from, Place::Input | Place::Partial) {
-                Usage::Reduce
-            } else if self.fans_out {
-                Usage::FanOut
-            } else {
-                Usage::Store
-            },
+        let mut message =
+            Outgoing::new(self.exchange.stamp_to(to), start, work.len << region.shift);
+        (message.pooled, message.may_lend) = (pooled, self.may_lend && work.may_lend);
+        message.usage = if self.kernel.is_some() && matches!(from, Place::Input | Place::Partial) {
+            Usage::Reduce
+        } else if self.fans_out {
+            Usage::FanOut
+        } else {
+            Usage::Store
         };
         // SAFETY: see the type. Nothing writes to these bytes before the ticket is done.
         let moved = self.exchange.on(to, |link| unsafe { link.send(&message) })?;
@@ -122,8 +118,8 @@ impl HostCall<'_> {
             return Ok(None);
         }
         let (start, pooled) = region.at(work.at);
-        let is_streaming = self.streams(into, work);
-        let target = Target { start, len: work.len << region.shift, pooled, is_streaming };
+        let mut target = Target::at(start, work.len << region.shift);
+        (target.pooled, target.is_streaming) = (pooled, self.streams(into, work));
         // SAFETY: see the type. Nothing touches these bytes before the ticket is done.
         let moved = self.exchange.on(from, |link| unsafe { link.read(&target) })?;
         Ok(moved.map(|moved| region.started(moved)))

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use ibcomm_bootstrap::WaitHook;
+use ibcomm_transport::internal::FIRST_SLEEP;
 use ibcomm_transport::internal::PeerFault;
-use ibcomm_transport::{FIRST_SLEEP, Link, LinkError};
+use ibcomm_transport::{Link, LinkError};
 use rustix::event::{Timespec, poll};
 
 use super::core::Core;

@@ -352,7 +352,7 @@ fn calls_on_opencl_memory_have_the_same_steps() {
     }
     let body = |rank| {
         let (mut comm, session) = (Communicator::from_env().unwrap(), Session::open(rank).unwrap());
-        let mut data = session.alloc::<f32>(300_000).unwrap();
+        let mut data = session.alloc::<f32>(320_000).unwrap();
         let view = &mut ViewMut::new(&mut data).unwrap();
         comm.on(session.stream()).allreduce_in_place(view, Op::Sum).unwrap();
         comm.on(session.stream()).broadcast(view, 0).unwrap();
@@ -362,7 +362,7 @@ fn calls_on_opencl_memory_have_the_same_steps() {
         let trace = whole(prefix, 1);
         assert_eq!(trace.all("collective", "allreduce")[0]["memory"], "device");
         let bytes = ["send", "reduce", "receive"].map(|name| trace.bytes(name, Some(1)));
-        assert_eq!(bytes, [1_200_000, 600_000, 600_000]);
-        assert_eq!(trace.bytes("receive", Some(2)), 1_200_000);
+        assert_eq!(bytes, [1_280_000, 640_000, 640_000]);
+        assert_eq!(trace.bytes("receive", Some(2)), 1_280_000);
     });
 }

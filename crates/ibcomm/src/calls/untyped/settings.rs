@@ -12,6 +12,25 @@ pub fn set(builder: Builder, name: &str, text: &str) -> Result<Builder> {
         .map_err(|why| Error::invalid(format_args!("{name}={text:?}: {why}")))
 }
 
+/// As [`set`] for each pair, but one that is refused fails the start, on every rank.
+pub fn with_settings<'a>(
+    builder: Builder,
+    settings: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Builder {
+    settings.into_iter().fold(builder, |builder, (name, text)| {
+        match set(Builder::default(), name, text) {
+            Ok(_) => set(builder, name, text).expect("it has just been accepted"),
+            Err(why) => refusing(builder, Some(why)),
+        }
+    })
+}
+
+/// Makes the start fail on every rank, for the first reason that is given.
+pub fn refusing(mut builder: Builder, why: Option<Error>) -> Builder {
+    builder.refusal = builder.refusal.or(why);
+    builder
+}
+
 fn apply(builder: Builder, name: &str, text: &str) -> Result<Builder, String> {
     Ok(match name {
         "transport" => builder.transport(links(text)?),

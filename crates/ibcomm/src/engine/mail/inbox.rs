@@ -131,7 +131,7 @@ impl Inbox {
             return Ok(false);
         }
         let mut exchange = desk.exchange(Stamp::default());
-        let Some(Incoming { stamp, len }) = exchange.on(0, |link| link.peek())? else {
+        let Some(Incoming { stamp, len, .. }) = exchange.on(0, |link| link.peek())? else {
             return Ok(false);
         };
         let (frame, refunded) =

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr;
 
-use ibcomm_transport::{Outgoing, Usage};
+use ibcomm_transport::Outgoing;
 
 use super::frame::{Envelope, Frame};
 use super::{ALLOWANCE, Carrier, Desk, EAGER_BYTES, Letter, broken};
@@ -113,9 +113,8 @@ impl Outbox {
 
     /// Sends a frame that has no bytes, if the link has room.
     fn say(&mut self, frame: Frame, desk: &mut Desk<'_>) -> Result<bool, Fault> {
-        let (stamp, start) = (frame.stamp(self.freed), ptr::dangling());
-        let message =
-            Outgoing { stamp, start, len: 0, pooled: None, may_lend: false, usage: Usage::Store };
+        let stamp = frame.stamp(self.freed);
+        let message = Outgoing::new(stamp, ptr::dangling(), 0);
         // SAFETY: the message has no bytes.
         let is_said = desk.exchange(stamp).on(0, |link| unsafe { link.send(&message) })?.is_some();
         if is_said {

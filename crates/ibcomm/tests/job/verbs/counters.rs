@@ -2,6 +2,7 @@
 
 use ibcomm::{Algorithm, Communicator, Op, Stats};
 use ibcomm_collectives::internal::{Action, Step};
+use ibcomm_collectives::{Collective, Layout};
 use tracing::Level;
 
 use super::job;
@@ -36,7 +37,8 @@ fn around(comm: &mut Communicator, calls: u64, len: usize, in_place: bool) -> (S
 
 /// How many steps of the last allreduce were of one `kind`.
 fn steps(comm: &Communicator, kind: fn(&Action) -> bool) -> u64 {
-    let plan = comm.stats().last_algorithm.unwrap().allreduce(comm.rank(), comm.size());
+    let (algorithm, layout) = (comm.stats().last_algorithm.unwrap(), Layout::one_host(comm.size()));
+    let plan = algorithm.plan(Collective::Allreduce, comm.rank(), &layout).unwrap();
     plan.steps().iter().filter(|Step { action, .. }| kind(action)).count() as u64
 }
 
