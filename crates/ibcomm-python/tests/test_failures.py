@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 import threading
+from functools import partial
 
 import ibcomm
 import numpy as np
@@ -88,25 +89,27 @@ def test_other_threads_run_during_a_wait(wait):
 
 
 @pytest.mark.parametrize(
-    "wait",
+    "prepare",
     [
-        lambda comm: comm.allreduce(bytearray(1 << 20)),
-        lambda comm: comm.start_barrier().wait(),
-        lambda comm: comm.recv(bytearray(1), source=1),
-        lambda comm: comm.split(0),
-        lambda comm: comm.close(),
+        lambda comm: partial(comm.allreduce, bytearray(1 << 20)),
+        lambda comm: comm.start_barrier().wait,
+        lambda comm: partial(comm.recv, bytearray(1), source=1),
+        lambda comm: partial(comm.split, 0),
+        lambda comm: comm.close,
     ],
     ids=["allreduce", "request", "recv", "split", "close"],
 )
-def test_ctrl_c_ends_a_wait_and_fails_the_others(wait):
+def test_ctrl_c_ends_a_wait_and_fails_the_others(prepare):
     has_ended = FORKS.Barrier(2)
 
     def body(rank):
         comm = ibcomm.Communicator.from_env()
         if rank == 0:
+            # A start releases the GIL too, and a signal after it would come outside any wait.
+            wait = prepare(comm)
             with pytest.raises(KeyboardInterrupt):
                 interrupt_the_next_wait()
-                wait(comm)
+                wait()
         has_ended.wait(PATIENCE)
         if rank == 1:
             with refused("rank 0.*KeyboardInterrupt", ibcomm.PeerError):
