@@ -52,9 +52,7 @@ fn shared_memory() -> Result<Vec<String>> {
     memfd_create("ibcomm", MemfdFlags::CLOEXEC).context("memfd_create failed")?;
     Ok(vec![match can_read_own_memory() {
         true => "available".to_owned(),
-        false => {
-            "available, but process_vm_readv is refused: a root copies for each rank".to_owned()
-        }
+        false => "available, but process_vm_readv is refused: slices are copied twice".to_owned(),
     }])
 }
 

@@ -13,7 +13,9 @@ use ibcomm_pool::internal::{Location, create_file};
 
 use super::layout::{Carrier, Half, INLINE_BYTES};
 use super::system::CELLS;
-use super::{DeviceReader, FETCH_BYTES, Offer, ShmLink, ShmSetup, Side};
+use super::{
+    DeviceReader, FETCH_BYTES, LEND_POOL_FROM, LEND_PROCESS_FROM, Offer, ShmLink, ShmSetup, Side,
+};
 use crate::fuzz::{Step, take};
 use crate::{Link, LinkError, Outgoing, Stamp, Usage};
 
@@ -240,7 +242,12 @@ fn send(link: &mut ShmLink, step: Step) -> Result<Option<u64>, LinkError> {
         may_lend: step.variant & 1 != 0,
         usage: Usage::FanOut,
     };
-    let is_lent = link.loan_for(&message).is_some();
+    let is_readable = link.ring.shared.theirs().status.reads_process.load(Relaxed) != 0;
+    let is_lent = message.may_lend
+        && match message.pooled {
+            Some(_) => len >= LEND_POOL_FROM,
+            None => len >= LEND_PROCESS_FROM && is_readable,
+        };
     message.stamp = stamp(offset, if is_lent { len } else { len.min(link.ring.shared.slot_bytes) });
     // SAFETY: `SOURCE` never changes, and the pool is a copy of it.
     Ok(unsafe { link.send(&message) }?.filter(|_| is_lent).map(|moved| moved.ticket))

@@ -94,5 +94,7 @@ pub(super) struct Half {
     pub(super) device: DeviceStatus,
     /// How many of the other's messages this end has finished with.
     pub(super) consumed: Padded<AtomicU64>,
+    /// How fast this end reads the other's slots, and its private memory. They are only hints.
+    pub(super) read_paces: Padded<[AtomicU32; 2]>,
     pub(super) cells: [Padded<Cell>; CELLS as usize],
 }

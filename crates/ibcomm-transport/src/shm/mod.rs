@@ -9,6 +9,7 @@ mod filler;
 #[cfg(any(test, feature = "_fuzz"))]
 pub(crate) mod fuzz;
 mod layout;
+mod lending;
 mod outbox;
 mod process;
 mod relay;
@@ -18,6 +19,7 @@ mod system;
 use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use ibcomm_pool::internal::PeerPool;
 use ibcomm_reduce::internal::copy_streaming;
@@ -26,6 +28,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 pub use self::device::{Answer, DeviceLoans, DeviceReader, Offer};
 use self::layout::Carrier;
+use self::lending::{Lender, Pace, ReadPaces, Sampler};
 use self::process::PeerProcess;
 pub use self::process::can_read_own_memory;
 use self::relay::Relay;
@@ -34,7 +37,7 @@ pub use self::system::Side;
 use self::system::{Shared, Socket};
 use crate::link::sealed::Sealed;
 use crate::{
-    DONE, GRAIN, Incoming, Link, LinkCounters, LinkError, LinkKind, Moved, Outgoing, Target,
+    DONE, GRAIN, Incoming, Link, LinkCounters, LinkError, LinkKind, Moved, Outgoing, Stamp, Target,
     Ticket, Usage,
 };
 
@@ -42,6 +45,8 @@ use crate::{
 const LEND_POOL_FROM: usize = 4 << 10;
 /// From here on, it outweighs a system call as well.
 const LEND_PROCESS_FROM: usize = 64 << 10;
+/// A shorter copy from a slot says little about its pace.
+const TIME_READS_FROM: usize = 16 << 10;
 /// How much of a loan that is not mapped here is fetched for one view.
 const FETCH_BYTES: usize = 128 << 10;
 
@@ -86,6 +91,10 @@ pub struct ShmLink {
     _cookie: Box<[u8; 8]>,
     fetched: Fetched,
     relay: Relay,
+    lender: Lender,
+    read_paces: ReadPaces,
+    fills: Sampler,
+    reads: Sampler,
 }
 
 impl ShmLink {
@@ -112,23 +121,65 @@ impl ShmLink {
             _cookie: cookie,
             fetched: Fetched::default(),
             relay: Relay::new(),
+            lender: Lender::default(),
+            read_paces: ReadPaces::default(),
+            fills: Sampler::default(),
+            reads: Sampler::default(),
         })
     }
 
-    /// How to lend `message`, where that is cheaper than copying it.
+    /// Sends a long message that the peer could read from this process.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Link::send`].
+    unsafe fn send_private(&mut self, message: &Outgoing) -> Result<Option<Moved>, LinkError> {
+        let [slot, loan] = self.ring.shared.theirs().read_paces.0.each_ref();
+        let theirs = ReadPaces { slot: Pace(slot.load(Relaxed)), loan: Pace(loan.load(Relaxed)) };
+        let loan = match message.usage {
+            // Receivers fetch side by side, where their sender would copy for one at a time.
+            Usage::FanOut => Some(usize::MAX),
+            _ => self.lender.loan(theirs),
+        };
+        let moved = if let Some(most) = loan {
+            let (place, len) = (message.start.expose_provenance() as u64, message.len.min(most));
+            let moved = self.lend(message.stamp, Carrier::Process, place, len)?;
+            moved.inspect(|moved| self.relay.note_loan(moved.ticket, place, moved.len))
+        } else {
+            let started = self.fills.start();
+            // SAFETY: the caller's promise.
+            let moved = unsafe { self.send_copy(message) }?;
+            moved.inspect(|moved| self.fills.end(started, moved.len, &mut self.lender.fill))
+        };
+        Ok(moved.inspect(|moved| self.lender.note_sent(moved.len)))
+    }
+
     #[inline]
-    fn loan_for(&self, message: &Outgoing) -> Option<(Carrier, u64)> {
-        if !message.may_lend || message.len < LEND_POOL_FROM {
-            return None;
-        }
-        if let Some(location) = message.pooled {
-            return Some((Carrier::Pool, location.offset));
-        }
-        // The kernel pins each page that it reads, which takes longer than both copies through a
-        // slot. But receivers fetch side by side, where their sender would copy for one at a time.
-        let pays = message.usage == Usage::FanOut && message.len >= LEND_PROCESS_FROM;
-        (pays && self.ring.shared.theirs().status.reads_process.load(Relaxed) != 0)
-            .then(|| (Carrier::Process, message.start.expose_provenance() as u64))
+    fn lend(
+        &mut self,
+        stamp: Stamp,
+        carrier: Carrier,
+        place: u64,
+        len: usize,
+    ) -> Result<Option<Moved>, LinkError> {
+        let len = len.min(Carrier::LONGEST);
+        Ok(self.ring.lend(stamp, carrier, place, len)?.map(|ticket| Moved { len, ticket }))
+    }
+
+    /// # Safety
+    ///
+    /// The bytes must be readable.
+    #[inline(always)]
+    unsafe fn send_copy(&mut self, message: &Outgoing) -> Result<Option<Moved>, LinkError> {
+        // SAFETY: the caller's promise.
+        let len = unsafe { self.ring.send_copy(message.stamp, message.start, message.len) }?;
+        Ok(len.map(|len| Moved { len, ticket: DONE }))
+    }
+
+    fn publish_read_paces(&self) {
+        let [slot, loan] = &self.ring.shared.mine().read_paces.0;
+        slot.store(self.read_paces.slot.0, Relaxed);
+        loan.store(self.read_paces.loan.0, Relaxed);
     }
 
     /// The current message, after looking for the next if there is none.
@@ -235,17 +286,21 @@ impl Link for ShmLink {
     }
 
     unsafe fn send(&mut self, message: &Outgoing) -> Result<Option<Moved>, LinkError> {
-        if let Some((carrier, place)) = self.loan_for(message) {
-            let len = message.len.min(Carrier::LONGEST);
-            let ticket = self.ring.lend(message.stamp, carrier, place, len)?;
-            if let (Carrier::Process, Some(ticket)) = (carrier, ticket) {
-                self.relay.note_loan(ticket, place, len);
+        if message.may_lend && message.len >= LEND_POOL_FROM {
+            if let Some(location) = message.pooled {
+                return self.lend(message.stamp, Carrier::Pool, location.offset, message.len);
             }
-            return Ok(ticket.map(|ticket| Moved { len, ticket }));
+            // What is reduced needs no copy out of a slot, and would need one out of a process.
+            if message.len >= LEND_PROCESS_FROM
+                && message.usage != Usage::Reduce
+                && self.ring.shared.theirs().status.reads_process.load(Relaxed) != 0
+            {
+                // SAFETY: the same contract.
+                return unsafe { self.send_private(message) };
+            }
         }
         // SAFETY: the caller vouches for the bytes.
-        let len = unsafe { self.ring.send_copy(message.stamp, message.start, message.len) }?;
-        Ok(len.map(|len| Moved { len, ticket: DONE }))
+        unsafe { self.send_copy(message) }
     }
 
     fn send_is_done(&mut self, ticket: Ticket) -> Result<bool, LinkError> {
@@ -291,6 +346,8 @@ impl Link for ShmLink {
         let mut len = target.len.min(current.incoming.len);
         if let Some(bytes) = self.at_hand(current)? {
             len = len.min(bytes.len());
+            let is_telling = current.carrier == Carrier::Slot && len >= TIME_READS_FROM;
+            let started = if is_telling { self.reads.start() } else { None };
             // SAFETY: both are good for `len` bytes, and the link's mappings are nobody's target.
             unsafe {
                 match target.is_streaming {
@@ -298,15 +355,26 @@ impl Link for ShmLink {
                     false => ptr::copy_nonoverlapping(bytes.cast(), target.start, len),
                 }
             }
+            if is_telling {
+                self.reads.end(started, len, &mut self.read_paces.slot);
+                started.inspect(|_| self.publish_read_paces());
+            }
             if current.carrier != Carrier::Pool {
                 self.ring.counters.copied_bytes += len as u64;
             }
         } else if self.is_relayed(current) {
             return Ok(None);
-        // SAFETY: `len` is within both the target and the message.
-        } else if !unsafe { self.fetch(current, target.start, len) }? {
-            // SAFETY: the caller's promise still holds.
-            return unsafe { self.read(target) };
+        } else {
+            let started = Instant::now();
+            // SAFETY: `len` is within both the target and the message.
+            if !unsafe { self.fetch(current, target.start, len) }? {
+                // SAFETY: the caller's promise still holds.
+                return unsafe { self.read(target) };
+            }
+            if current.carrier == Carrier::Process && len >= LEND_PROCESS_FROM {
+                self.read_paces.loan.note(started.elapsed(), len);
+                self.publish_read_paces();
+            }
         }
         self.ring.consume(len)?;
         Ok(Some(Moved { len, ticket: DONE }))

@@ -54,7 +54,7 @@ impl Direction {
     fn new() -> Self {
         let (status, device, consumed, cells) = Default::default();
         Self {
-            half: Half { status, device, consumed, cells },
+            half: Half { status, device, consumed, read_paces: Default::default(), cells },
             lines: array::from_fn(|_| Plain::default()),
             clock: AtomicU32::new(0),
             stream: Mutex::default(),

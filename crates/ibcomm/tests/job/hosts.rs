@@ -64,20 +64,27 @@ pub fn fanning_out() -> Job {
 }
 
 #[test]
-fn private_memory_is_lent_only_to_many_ranks_at_once() {
-    let pair = Job::of(2).set("IBCOMM_TRANSPORT", "shm").set("IBCOMM_ALGORITHM", "direct");
+fn private_memory_is_always_lent_to_many_ranks_and_a_pair_tries_both_ways() {
     let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     if !can_read_own_memory() || yama.starts_with(['2', '3']) {
         return skip("network", format_args!("this host forbids cross-memory reads"));
     }
-    for (job, is_lent) in [(pair, false), (fanning_out(), true)] {
-        job.run(|comm| {
-            // Yama lets only a process's ancestors read it, unless the process says otherwise.
-            let _ = set_ptracer(PTracer::Any);
-            exercise(comm).unwrap();
-            assert_eq!(is_copied(comm, 0), !is_lent);
-        });
-    }
+    // Yama lets only a process's ancestors read it, unless the process says otherwise.
+    let allow_reads = || _ = set_ptracer(PTracer::Any);
+    fanning_out().run(|comm| {
+        allow_reads();
+        exercise(comm).unwrap();
+        assert!(!is_copied(comm, 0));
+    });
+    Job::of(2).set("IBCOMM_TRANSPORT", "shm").run(|comm| {
+        allow_reads();
+        (0..2).for_each(|_| comm.barrier().unwrap());
+        let mut data = vec![comm.rank() as u8 + 1; 8 << 20];
+        comm.broadcast(&mut data, 0).unwrap();
+        assert!(data == vec![1; data.len()]);
+        let copied = comm.stats().copied_bytes as usize;
+        assert!(0 < copied && copied < data.len(), "{copied}");
+    });
 }
 
 #[test]
