@@ -13,7 +13,8 @@ pub fn start_log() -> Result<()> {
     let chosen = chosen_filter();
     let filter = chosen.clone().unwrap_or_default();
     let level = filter.default_level().unwrap_or(LevelFilter::WARN);
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_ansi(false);
+    let lines = lines.log_internal_errors(false);
     let _ = tracing_subscriber::registry().with(lines).with(filter.with_default(level)).try_init();
     chosen.map(drop)
 }
