@@ -78,12 +78,16 @@ pub fn each_algorithm(options: impl Fn() -> Builder, mut body: impl FnMut(&mut C
 /// Every call with every algorithm.
 pub fn every_call(memory: &impl Memory, longest: usize, check: impl Fn(&Communicator)) {
     each_algorithm(Communicator::builder, |comm| {
-        awkward_lengths(comm, memory, longest);
-        other_calls(comm, memory, longest);
-        messages(comm, memory, longest);
-        comm.barrier().unwrap();
+        every_call_on(comm, memory, longest);
         check(comm);
     });
+}
+
+pub fn every_call_on(comm: &mut Communicator, memory: &impl Memory, longest: usize) {
+    awkward_lengths(comm, memory, longest);
+    other_calls(comm, memory, longest);
+    messages(comm, memory, longest);
+    comm.barrier().unwrap();
 }
 
 pub fn peers(comm: &Communicator) -> impl Iterator<Item = usize> + use<> {

@@ -219,7 +219,12 @@ fn every_call_over_tcp<D: Device>() {
 #[cfg(feature = "verbs")]
 fn every_call_over_verbs<D: Device>() {
     if let Some(job) = crate::verbs::job(2) {
-        every_call_in::<D>(job, 300 << 10);
+        // An emulated guest is slow, and other tests take each algorithm to verbs and to devices.
+        job.run_bare(|rank| {
+            let (device, mut comm) = (D::of(rank), Communicator::from_env().unwrap());
+            matrix::every_call_on(&mut comm, &device, 300 << 10);
+            comm.close().unwrap();
+        });
     }
 }
 
