@@ -82,11 +82,14 @@ static void what_is_wrong(void) {
   REFUSED(MPI_Reduce(in, out, 1, MPI_INT, MPI_SUM, size, WORLD));
   REFUSED(MPI_Reduce(in, out, 1, MPI_INT, MPI_SUM, -7, WORLD));
   REFUSED(MPI_Allreduce(in, out, 1, MPI_FLOAT, MPI_BAND, WORLD));
-  REFUSED(MPI_Allreduce(in, out, 1, MPI_DATATYPE_NULL, MPI_SUM, WORLD));
   REFUSED(MPI_Allreduce(in, out, 1, MPI_INT, MPI_OP_NULL, WORLD));
   REFUSED(MPI_Allreduce(in, MPI_IN_PLACE, 1, MPI_INT, MPI_SUM, WORLD));
   REFUSED(MPI_Barrier(MPI_COMM_NULL));
+#if defined(OPEN_MPI) || defined(I_MPI_VERSION)
+  // MPICH 5 does not check these, and crashes.
+  REFUSED(MPI_Allreduce(in, out, 1, MPI_DATATYPE_NULL, MPI_SUM, WORLD));
   REFUSED(MPI_Allreduce(in, out, -1, MPI_INT, MPI_SUM, WORLD));
+#endif
   REFUSED(MPI_Reduce_scatter(in, out, negative, MPI_INT, MPI_SUM, WORLD));
 #ifdef OPEN_MPI
   REFUSED(MPI_Reduce_scatter(in, out, NULL, MPI_INT, MPI_SUM, WORLD));
