@@ -6,6 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::GRAIN;
+
 /// A trial sends this many bytes the way that has seemed slower, at the start of each period. The
 /// first loans after a pause are slow, so a short trial would never see them win.
 const TRIAL_BYTES: usize = 2 << 20;
@@ -62,12 +64,12 @@ pub(super) struct Lender {
 }
 
 impl Lender {
-    /// The most bytes to lend next, or none if the next go in a slot.
+    /// The most bytes to lend next, in whole grains, or none if the next go in a slot.
     pub(super) fn loan(&self, theirs: ReadPaces) -> Option<usize> {
         let [fill, slot, loan] = [self.fill, theirs.slot, theirs.loan].map(|it| u64::from(it.0));
         let loans_win = loan * (100 + HANDICAP) <= (fill + slot) * 100;
         match self.position < TRIAL_BYTES {
-            true => (!loans_win).then_some(TRIAL_BYTES - self.position),
+            true => (!loans_win).then(|| (TRIAL_BYTES - self.position).next_multiple_of(GRAIN)),
             false => loans_win.then_some(usize::MAX),
         }
     }
@@ -104,6 +106,15 @@ mod tests {
         assert_eq!(lent(100, 100, 190), TRIAL_BYTES);
         assert_eq!(lent(0, 0, 0), PERIOD_BYTES - TRIAL_BYTES);
         assert_eq!(lent(u32::MAX, u32::MAX, u32::MAX), PERIOD_BYTES - TRIAL_BYTES);
+    }
+
+    #[test]
+    fn a_trial_cuts_a_message_only_between_grains() {
+        let theirs = ReadPaces { slot: Pace(1), loan: Pace(1000) };
+        for position in (0..20).chain(TRIAL_BYTES - 20..TRIAL_BYTES) {
+            let most = Lender { fill: Pace(1), position }.loan(theirs).unwrap();
+            assert!(most > 0 && most.is_multiple_of(GRAIN), "{most} at {position}");
+        }
     }
 
     #[test]

@@ -84,6 +84,13 @@ fn private_memory_is_always_lent_to_many_ranks_and_a_pair_tries_both_ways() {
         assert!(data == vec![1; data.len()]);
         let copied = comm.stats().copied_bytes as usize;
         assert!(0 < copied && copied < data.len(), "{copied}");
+        // Odd lengths, through the next trials.
+        data.truncate((3 << 20) + 1);
+        for round in 0..45 {
+            data.fill(round * (1 - comm.rank() as u8));
+            comm.broadcast(&mut data, 0).unwrap();
+            assert!(data == vec![round; data.len()]);
+        }
     });
 }
 
