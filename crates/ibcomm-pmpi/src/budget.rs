@@ -48,6 +48,7 @@ fn ledger() -> MutexGuard<'static, Ledger> {
 /// The right to one communicator, until it has closed.
 pub struct Lease {
     descriptors: u64,
+    is_closing: bool,
 }
 
 impl Lease {
@@ -84,7 +85,13 @@ impl Lease {
         }
         ledger.communicators += 1;
         ledger.descriptors += descriptors;
-        Ok(Self { descriptors })
+        Ok(Self { descriptors, is_closing: false })
+    }
+
+    fn begin_closing(&mut self) {
+        let mut ledger = ledger();
+        (ledger.closings, ledger.last_closing) = (ledger.closings + 1, Some(Instant::now()));
+        self.is_closing = true;
     }
 
     pub fn fill(self, comm: Communicator) -> Twin {
@@ -98,6 +105,7 @@ impl Drop for Lease {
         let mut ledger = ledger();
         ledger.communicators -= 1;
         ledger.descriptors -= self.descriptors;
+        ledger.closings -= usize::from(self.is_closing);
     }
 }
 
@@ -117,18 +125,15 @@ impl Twin {
     /// Closing waits for all ranks. `MPI_Comm_free` does not, and programs rely on that: they free
     /// in different orders, or on some ranks only.
     pub fn close_in_background(self) {
-        let Self { comm, calls, lease } = self;
-        let mut books = ledger();
-        books.wasted_starts += usize::from(calls < CALLS_WORTH_A_START.into());
-        (books.closings, books.last_closing) = (books.closings + 1, Some(Instant::now()));
-        drop(books);
+        let Self { comm, calls, mut lease } = self;
+        ledger().wasted_starts += usize::from(calls < CALLS_WORTH_A_START.into());
+        lease.begin_closing();
         let close = move || {
             // Any other error has been reported, or concerns no call.
             if let Some(error) = comm.close().err().filter(|it| it.kind() == ErrorKind::Mismatch) {
                 tracing::warn!("closing a communicator: {error}");
             }
             drop(lease);
-            ledger().closings -= 1;
         };
         // With no thread to be had it is dropped here, which waits a second at most.
         let thread = thread::Builder::new().name("ibcomm-close".into());

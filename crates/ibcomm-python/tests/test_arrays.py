@@ -75,12 +75,16 @@ def test_what_would_be_misread_is_refused(comm):
     class Either(ctypes.Union):
         _fields_ = (("whole", ctypes.c_int64), ("real", ctypes.c_double))
 
-    data = np.ones(8, "int32")
+    data, records = np.ones(8, "int32"), np.ones(4, [("a", "f8"), ("b", "f8")])
     for bad, words in [
         (np.ones(4, ">f4"), "byte-swapped"),
         (OnlyDLPack(np.ones(4, ">f4")), "byte order"),
         (np.ones(4, [("a", "i1"), ("b", ">i4")]), "byte-swapped"),
-        (np.ones(4, [("a", "f8"), ("b", "f8")])[["a"]], "view of some fields"),
+        (records[["a"]], "view of some fields"),
+        (memoryview(records[["a"]]), "view of some fields"),
+        (np.zeros(64, "u1").view(records.dtype)[["a"]], "view of some fields"),
+        (records.view([("pair", "f8", 2)]), "sum is not defined"),
+        (np.ones(4, np.dtype("f8,u1", align=True)), "sum is not defined"),
         (np.array([None]), "Python objects"),
         (np.zeros(4, "datetime64[s]"), "cannot be exported"),
         (np.zeros(17, "uint8")[1:].view("float32"), "not aligned"),

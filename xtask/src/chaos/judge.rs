@@ -159,9 +159,9 @@ fn accepted(scenario: &Scenario, trial: &Trial, rank: usize, stage: Stage) -> Ve
         }
         Stop | Cut => vec![error("PeerFailed", liveness)],
         Overdue | Absent => vec![never_arrived],
-        // A rank 0 that is not on the root's host fails before it has met anyone.
+        // A rank 0 that is not on the root's host fails alone, unless the real one is there first.
         Twin if claimed == 0 && scenario.hosts[victim] != 0 && rank != victim => {
-            vec![never_arrived]
+            vec![("InvalidArgument", vec![claimed], Promise::Promptly), never_arrived]
         }
         Twin => vec![("InvalidArgument", vec![claimed], Promise::Promptly)],
         _ => vec![error("Mismatch", Promise::NextMeeting)],

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 
 use pyo3::ffi;
 use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
 
 use super::element::Kind;
 use super::{Array, Element, Export, Place, Role, list};
@@ -40,7 +41,7 @@ impl View {
             (b"B", 2..) => Kind::Other,
             (format, _) => kind_of(format).map_err(|why| role.refuse(why))?,
         };
-        if role.is_written && matches!(kind, Kind::Other) && omits_fields(object) {
+        if role.is_written && matches!(kind, Kind::Other) && omits_fields(object).unwrap_or(false) {
             return Err(role.refuse("is a view of some fields, and this call writes whole records"));
         }
         let element = Element::new(kind, view.itemsize.cast_unsigned());
@@ -60,12 +61,22 @@ impl Drop for View {
     }
 }
 
-/// In NumPy's `records[["a"]]` the other fields pass for padding.
+/// In NumPy's `records[["a"]]` the other fields pass for padding. So records with gaps are taken for
+/// such a view, unless alignment explains the gaps and their owner has no more fields.
 #[cold]
-fn omits_fields(object: &Bound<'_, PyAny>) -> bool {
-    let fields = |array: &Bound<'_, PyAny>| array.getattr("dtype")?.getattr("names")?.len();
-    let of_base = object.getattr("base").and_then(|base| fields(&base));
-    matches!((fields(object), of_base), (Ok(own), Ok(all)) if own < all)
+fn omits_fields(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let array = object.cast::<PyMemoryView>().map_or(Ok(object.clone()), |it| it.getattr("obj"))?;
+    let dtype = array.getattr("dtype")?;
+    let names: Vec<String> = dtype.getattr("names")?.extract()?;
+    let fields = names.iter().map(|name| Ok((name, dtype.get_item(name)?)));
+    let fields = fields.collect::<PyResult<Vec<_>>>()?;
+    let numpy = object.py().import("numpy")?;
+    let size_of = |dtype: &Bound<'_, PyAny>| dtype.getattr("itemsize")?.extract::<usize>();
+    let laid_out = |aligns: bool| size_of(&numpy.call_method1("dtype", (fields.clone(), aligns))?);
+    let owners_fields = || array.getattr("base")?.getattr("dtype")?.getattr("names")?.len();
+    let size = size_of(&dtype)?;
+    Ok(size > laid_out(false)?
+        && (size != laid_out(true)? || owners_fields().is_ok_and(|all| all > names.len())))
 }
 
 /// Reads a format of the `struct` module.

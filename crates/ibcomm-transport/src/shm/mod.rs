@@ -163,7 +163,8 @@ impl ShmLink {
         len: usize,
     ) -> Result<Option<Moved>, LinkError> {
         let len = len.min(Carrier::LONGEST);
-        Ok(self.ring.lend(stamp, carrier, place, len)?.map(|ticket| Moved { len, ticket }))
+        let ticket = self.ring.lend(stamp, carrier, place, len)?;
+        self.unless_stalled(ticket.map(|ticket| Moved { len, ticket }))
     }
 
     /// # Safety
@@ -173,7 +174,16 @@ impl ShmLink {
     unsafe fn send_copy(&mut self, message: &Outgoing) -> Result<Option<Moved>, LinkError> {
         // SAFETY: the caller's promise.
         let len = unsafe { self.ring.send_copy(message.stamp, message.start, message.len) }?;
-        Ok(len.map(|len| Moved { len, ticket: DONE }))
+        self.unless_stalled(len.map(|len| Moved { len, ticket: DONE }))
+    }
+
+    /// The ring may be full because the peer waits for an earlier loan to be relayed.
+    #[inline]
+    fn unless_stalled(&mut self, moved: Option<Moved>) -> Result<Option<Moved>, LinkError> {
+        if moved.is_none() {
+            self.relay.serve(&mut self.ring)?;
+        }
+        Ok(moved)
     }
 
     fn publish_read_paces(&self) {

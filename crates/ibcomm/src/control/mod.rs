@@ -215,8 +215,8 @@ impl Shared {
     }
 
     /// A neighbour that is not watching this rank yet.
-    pub(crate) fn missing_neighbour(&self) -> Option<usize> {
-        lock(&self.watch).missing()
+    pub(crate) fn missing_neighbour(&self, besides: Option<usize>) -> Option<usize> {
+        lock(&self.watch).missing(besides)
     }
 }
 

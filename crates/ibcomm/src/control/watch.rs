@@ -58,8 +58,8 @@ impl Watch {
         Self { expected, connected, contacts, ledger, is_leaving, hang_ups }
     }
 
-    pub(super) fn missing(&self) -> Option<usize> {
-        self.expected.first().copied()
+    pub(super) fn missing(&self, besides: Option<usize>) -> Option<usize> {
+        self.expected.iter().copied().find(|&peer| Some(peer) != besides)
     }
 
     pub(super) fn tell_all(&mut self, message: &Message) {

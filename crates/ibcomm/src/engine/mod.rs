@@ -98,10 +98,11 @@ impl Engine {
 
     fn await_neighbours(&self) -> Result<()> {
         let (shared, started, mut failed) = (self.shared(), Instant::now(), None);
-        while let Some(peer) = shared.missing_neighbour() {
+        while let Some(peer) = shared.missing_neighbour(None) {
+            // A neighbour that found this rank gone before it had heard why would blame this one.
             if let Err(error) = shared.check()
-                && shared.missing_neighbour() == Some(peer)
-                && (error.rank() == Some(peer)
+                && shared.missing_neighbour(None) == Some(peer)
+                && (shared.missing_neighbour(error.rank()).is_none()
                     || failed.get_or_insert_with(Instant::now).elapsed() >= PATIENCE_WHEN_FAILED)
             {
                 return Err(error);

@@ -173,6 +173,21 @@ fn cross_memory_reads_are_forbidden() {
 }
 
 #[test]
+fn a_pair_loses_cross_memory_reads_between_slots_and_loans() {
+    if !has_seccomp() {
+        return;
+    }
+    Job::of(2).set("IBCOMM_TRANSPORT", "shm").run(|comm| {
+        (0..2).for_each(|_| comm.barrier().unwrap());
+        forbid(libc::SYS_process_vm_readv, 0, libc::EPERM).unwrap();
+        let numbers = |rank| (0..(4 << 20) + 1).map(|at| (at % 251 + rank) as u8).collect();
+        let (mut data, expected): (Vec<_>, Vec<_>) = (numbers(comm.rank()), numbers(0));
+        comm.broadcast(&mut data, 0).unwrap();
+        assert!(data == expected);
+    });
+}
+
+#[test]
 fn ranks_in_different_pid_namespaces() {
     let Some(site) = Site::new(1, "") else { return };
     // Side by side, each rank has the other's process id.
