@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_void};
 
-use ibcomm::internal::{start_log, untyped};
+use ibcomm::internal::untyped;
 use ibcomm::{Communicator, Error, Result, Token};
 use ibcomm_bootstrap::internal::variable;
 
@@ -69,9 +69,8 @@ pub fn outside_hooks() -> Result<()> {
 
 impl ibcomm_builder_t {
     fn build(&self) -> Result<Communicator> {
-        let builder = untyped::refusing(Communicator::builder(), start_log().err());
         let settings = self.settings.iter().map(|(name, value)| (&name[..], &value[..]));
-        let mut builder = untyped::with_settings(builder, settings);
+        let mut builder = untyped::builder_with(settings);
         if let Some(callback) = self.bootstrap.clone() {
             let text = variable("IBCOMM_TOKEN").map_err(Error::from);
             builder = untyped::refusing(builder, text.clone().err());

@@ -1,6 +1,5 @@
 //! A communicator that Python's threads share.
 
-use ibcomm::internal::start_log;
 use ibcomm::internal::untyped::{self, Arrays, Task};
 use ibcomm::{AbortHandle, Communicator};
 use pyo3::prelude::*;
@@ -79,10 +78,8 @@ impl Engine {
         let bootstrap = bootstrap.map(Foreign::new).transpose()?;
         let raised = bootstrap.as_ref().map(|bootstrap| bootstrap.raised.clone());
         let built = interruptibly(py, None, || {
-            let builder = Communicator::builder().wait_hook(wait::hook);
-            let builder = untyped::refusing(builder, start_log().err());
             let settings = settings.iter().map(|(name, text)| (&name[..], &text[..]));
-            let builder = untyped::with_settings(builder, settings);
+            let builder = untyped::builder_with(settings).wait_hook(wait::hook);
             Ok(bootstrap.into_iter().fold(builder, ibcomm::Builder::bootstrap).build()?)
         });
         match raised.as_ref().and_then(|raised| raised.get()) {

@@ -4,7 +4,9 @@ mod settings;
 
 use std::fmt;
 
-pub use self::settings::{refusing, set, with_settings};
+#[cfg(feature = "_log")]
+pub use self::settings::builder_with;
+pub use self::settings::{refusing, set};
 use super::{Request, RequestError};
 pub use crate::call::Operation;
 pub use crate::order::{Address, Counts, Task};

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use ibcomm_bootstrap::WaitHook;
-use ibcomm_transport::internal::FIRST_SLEEP;
-use ibcomm_transport::internal::PeerFault;
+use ibcomm_transport::internal::{FIRST_SLEEP, PeerFault};
 use ibcomm_transport::{Link, LinkError};
 use rustix::event::{Timespec, poll};
 

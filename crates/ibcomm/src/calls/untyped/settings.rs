@@ -12,17 +12,14 @@ pub fn set(builder: Builder, name: &str, text: &str) -> Result<Builder> {
         .map_err(|why| Error::invalid(format_args!("{name}={text:?}: {why}")))
 }
 
-/// As [`set`] for each pair, but one that is refused fails the start, on every rank.
-pub fn with_settings<'a>(
-    builder: Builder,
-    settings: impl IntoIterator<Item = (&'a str, &'a str)>,
-) -> Builder {
-    settings.into_iter().fold(builder, |builder, (name, text)| {
-        match set(Builder::default(), name, text) {
-            Ok(_) => set(builder, name, text).expect("it has just been accepted"),
-            Err(why) => refusing(builder, Some(why)),
-        }
-    })
+/// Starts the log, and makes a builder with [`set`] for each pair. What either refuses fails the
+/// start, on every rank.
+#[cfg(feature = "_log")]
+pub fn builder_with<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Builder {
+    let set_one = |builder, (name, text)| set(builder, name, text);
+    crate::log::start_log()
+        .and_then(|()| settings.into_iter().try_fold(Builder::default(), set_one))
+        .unwrap_or_else(|why| refusing(Builder::default(), Some(why)))
 }
 
 /// Makes the start fail on every rank, for the first reason that is given.
