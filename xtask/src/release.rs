@@ -17,8 +17,15 @@ use crate::{folders, interrupt, process, table};
 
 const GUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
-const UNPUBLISHED: &[&str] =
-    &["ibcomm-chaos", "ibcomm-examples", "ibcomm-fuzz", "ibcomm-python", "ibcomm-versus", "xtask"];
+const UNPUBLISHED: &[&str] = &[
+    "ibcomm-chaos",
+    "ibcomm-examples",
+    "ibcomm-fuzz",
+    "ibcomm-python",
+    "ibcomm-testing",
+    "ibcomm-versus",
+    "xtask",
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -9,6 +9,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+use socket2::{Domain, Socket, Type};
+
 /// How many forks lie between the program's start and this process.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// A fork waits for this lock.
@@ -69,6 +71,13 @@ pub struct NotInherited<T: AsFd> {
     /// It owns its descriptor, and is there until the end.
     socket: Option<T>,
     origin: Origin,
+}
+
+impl NotInherited<Socket> {
+    /// A new, non-blocking stream socket.
+    pub fn stream(domain: Domain) -> io::Result<Self> {
+        Self::open(|| Socket::new(domain, Type::STREAM.nonblocking(), None))
+    }
 }
 
 impl<T: AsFd> NotInherited<T> {

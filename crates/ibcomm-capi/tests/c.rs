@@ -206,8 +206,6 @@ fn cuda_memory_serves_every_call() {
     let ranks = run("cuda", 2, &[]);
     assert_passed(&ranks);
     if text(&ranks[0]).contains("no GPU") {
-        let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-        assert!(!required.contains("cuda"), "cuda was asked for, but there is no GPU");
-        println!("skipped: no GPU");
+        ibcomm_testing::skip("cuda", "no GPU");
     }
 }

@@ -56,8 +56,8 @@ fn check(ranks: usize, level: Threading, body: impl FnOnce(Universe, SimpleCommu
         ])
         .output();
     let output = match output {
-        Err(error) if error.kind() == io::ErrorKind::NotFound && !is_required() => {
-            return println!("skipped: {launcher} is not installed");
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return ibcomm_testing::skip("mpi", format_args!("{launcher} is not installed"));
         }
         output => output.unwrap(),
     };
@@ -66,11 +66,6 @@ fn check(ranks: usize, level: Threading, body: impl FnOnce(Universe, SimpleCommu
         assert!(directory.path().join(format!("passed-{rank}")).exists(), "rank {rank}:\n{log}");
     }
     assert!(output.status.success(), "{log}");
-}
-
-fn is_required() -> bool {
-    let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-    required.split(',').any(|name| matches!(name.trim(), "mpi" | "all"))
 }
 
 fn signal_path(name: &str) -> PathBuf {

@@ -126,10 +126,7 @@ fn a_communicator_that_would_need_tcp_stays_with_the_mpi() {
     let (passed, log) = run("two_hosts", 2, &[]);
     assert!(passed, "{log}");
     if log.contains(OBSTACLE) {
-        let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-        let is_required = required.split(',').any(|name| ["network", "all"].contains(&name.trim()));
-        assert!(!is_required, "network was asked for, but there is {OBSTACLE}");
-        return println!("skipped: {OBSTACLE}");
+        return ibcomm_testing::skip("network", OBSTACLE);
     }
     assert!(log.contains("stays with the MPI"), "{log}");
 }

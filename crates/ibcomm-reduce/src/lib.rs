@@ -54,6 +54,7 @@ pub use slices::{reduce, reduce_in_place};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::caches::core_cache_bytes;
+    pub use crate::kernel::float_mode::in_standard_float_mode;
     pub use crate::kernel::vector::CACHE_LINE;
     pub use crate::kernel::{Kernel, Output, Source};
     pub use crate::prefetch::{PREFETCH_BYTES, prefetch, prefetch_for_writing};

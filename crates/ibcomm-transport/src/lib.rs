@@ -12,8 +12,8 @@
 //! use ibcomm_transport::{Link, Outgoing, Stamp, Target, TcpLink};
 //!
 //! let listener = TcpListener::bind("127.0.0.1:0")?;
-//! let mut near = TcpLink::new(TcpStream::connect(listener.local_addr()?)?.into())?;
-//! let mut far = TcpLink::new(listener.accept()?.0.into())?;
+//! let mut near = TcpLink::new(TcpStream::connect(listener.local_addr()?)?)?;
+//! let mut far = TcpLink::new(listener.accept()?.0)?;
 //!
 //! let (text, mut received) = (*b"hello", [0; 5]);
 //! let message = Outgoing::new(Stamp([1, 2, 3]), text.as_ptr(), text.len());
@@ -58,7 +58,7 @@ pub mod internal {
         pub use crate::fuzz::*;
     }
     pub use crate::exchange::{Exchange, PeerFault};
-    pub use crate::link::FIRST_SLEEP;
+    pub use crate::link::{FIRST_SLEEP, LinkSocket};
     pub use crate::loop_link::LoopLink;
     pub use crate::shm::{
         Answer, DeviceLoans, DeviceReader, Offer, ShmLink, ShmSetup, Side, can_read_own_memory,

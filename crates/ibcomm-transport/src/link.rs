@@ -1,6 +1,7 @@
 //! What every link promises.
 
 use std::fmt;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -255,3 +256,6 @@ pub trait Link: Send + sealed::Sealed {
         None
     }
 }
+
+/// Whatever owns a link's socket. Its maker may have more to do at the end than close it.
+pub type LinkSocket = Box<dyn AsFd + Send>;

@@ -7,7 +7,7 @@
 pub(crate) mod fuzz;
 
 use std::io::IoSlice;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::{ptr, slice};
 
 use bytemuck::{Pod, Zeroable};
@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 
+use crate::link::LinkSocket;
 use crate::link::sealed::Sealed;
 use crate::{
     DONE, GRAIN, Incoming, Link, LinkCounters, LinkError, LinkKind, Moved, Outgoing, Stamp, Target,
@@ -40,7 +41,7 @@ struct Header {
 
 /// One end of a link over a TCP connection.
 pub struct TcpLink {
-    socket: OwnedFd,
+    socket: LinkSocket,
     /// Payload that a header has announced and no send has brought yet.
     owed: usize,
     /// Bytes that count as sent but that the socket has not taken yet.
@@ -59,13 +60,13 @@ pub struct TcpLink {
 
 impl TcpLink {
     /// Takes over a connected socket.
-    pub fn new(socket: OwnedFd) -> Result<Self, LinkError> {
+    pub fn new(socket: impl AsFd + Send + 'static) -> Result<Self, LinkError> {
         net::sockopt::set_tcp_nodelay(&socket, true)
             .map_err(LinkError::system("turn off Nagle's algorithm"))?;
-        Ok(Self::over(socket))
+        Ok(Self::over(Box::new(socket)))
     }
 
-    fn over(socket: OwnedFd) -> Self {
+    fn over(socket: LinkSocket) -> Self {
         Self {
             socket,
             owed: 0,

@@ -3,7 +3,6 @@
 #[path = "../examples/pingpong.rs"]
 mod pingpong;
 
-use std::env;
 use std::process::ExitCode;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
@@ -22,12 +21,7 @@ const WORD: u32 = size_of::<u64>() as u32;
 fn check(body: impl FnOnce(&Choice)) {
     match Host::survey().and_then(|host| host.choose(&Wishes::default())) {
         Ok(choice) => body(&choice),
-        Err(why) => {
-            let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-            let asked = required.split(',').any(|name| matches!(name.trim(), "verbs" | "all"));
-            assert!(!asked, "IBCOMM_TEST_REQUIRE asks for verbs, but {why}");
-            println!("skipped: {why}");
-        }
+        Err(why) => ibcomm_testing::skip("verbs", why),
     }
 }
 

@@ -39,8 +39,13 @@ impl Builder {
 
     /// `IBCOMM_TRANSPORT`: the links that this rank may use. Each must be available. By default
     /// each pair of ranks takes the best that it has.
-    pub fn transport(mut self, links: impl IntoIterator<Item = LinkKind>) -> Self {
-        self.given.transport = Some(links.into_iter().collect());
+    pub fn transport(self, links: impl IntoIterator<Item = LinkKind>) -> Self {
+        self.links(Some(links.into_iter().collect()))
+    }
+
+    /// `None` is the automatic choice, whatever the variable says.
+    pub(crate) fn links(mut self, links: Option<Vec<LinkKind>>) -> Self {
+        self.given.transport = Some(links);
         self
     }
 
@@ -163,7 +168,7 @@ impl Builder {
         });
         let trace = settings.as_ref().ok().and_then(|settings| settings.trace.clone());
         startup::join(&mut *bootstrap, settings, &mut self.hooks)
-            .and_then(|member| Engine::new(member, Family::new(self.hooks)?))
+            .and_then(|member| Engine::new(member, Family::new(self.hooks)?, None))
             .map(|engine| Communicator { engine })
             .inspect_err(|error| trace.iter().for_each(|trace| trace.fail_to_start(error)))
     }

@@ -80,7 +80,9 @@ impl Communicator {
         unsafe { self.engine.call(Task::even(Operation::Split), Ok(operands)) }?;
         let members = Card::members(&cards, self.rank());
         Member::of_split(self.engine.job(), &cards, &members, listeners)
-            .and_then(|member| Engine::new(member, self.engine.family.clone()))
+            .and_then(|member| {
+                Engine::new(member, self.engine.family.clone(), Some(self.engine.shared()))
+            })
             .map(|engine| Self { engine })
             .map_err(|error| self.engine.give_up(error.in_split_of(&members)))
     }

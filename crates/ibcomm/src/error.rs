@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What kind of thing went wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument or a setting was refused.
@@ -46,9 +46,27 @@ pub struct Error(Box<Details>);
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
+    #[serde(with = "KindOnTheWire")]
     kind: ErrorKind,
     rank: Option<usize>,
     message: String,
+}
+
+/// Keeps the encoding out of the stable interface.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ErrorKind")]
+enum KindOnTheWire {
+    InvalidArgument,
+    Mismatch,
+    Transport,
+    Device,
+    Unsupported,
+    PeerFailed,
+    PeerClosed,
+    Timeout,
+    Aborted,
+    VotedOut,
+    NoMajority,
 }
 
 /// An error goes to every rank, and may hold the application's own text.

@@ -59,7 +59,9 @@ pub use bytemuck::Pod;
 pub use calls::{OnDevice, OwnedBuffer, Request, RequestError, Scope, ScopeOnDevice};
 pub use communicator::Communicator;
 pub use error::{Error, ErrorKind, Result};
-pub use ibcomm_bootstrap::{Bootstrap, BootstrapError, Launch, Rendezvous, Token, WaitHook};
+pub use ibcomm_bootstrap::{
+    Bootstrap, BootstrapError, Launch, Launcher, Rendezvous, Token, WaitHook,
+};
 pub use ibcomm_collectives::Algorithm;
 #[cfg(feature = "cuda")]
 pub use ibcomm_cuda as cuda;

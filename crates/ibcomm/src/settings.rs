@@ -30,7 +30,7 @@ const LONGEST_LIMIT: Duration = Duration::from_secs(1 << 30);
 /// What the builder was told. It wins over the environment.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Overrides {
-    pub(crate) transport: Option<Vec<LinkKind>>,
+    pub(crate) transport: Option<Option<Vec<LinkKind>>>,
     pub(crate) interface: Option<String>,
     pub(crate) hca: Option<String>,
     pub(crate) gid_index: Option<u8>,
@@ -124,12 +124,11 @@ impl Settings {
             )?;
             Ok(limit.unwrap_or(Some(default)).filter(|&limit| limit < LONGEST_LIMIT))
         };
-        let transport =
-            Setting::read(lookup, "IBCOMM_TRANSPORT", given.transport.map(Some), parse_links)?
-                .require(
-                    |links| links.as_ref().is_none_or(|links| !links.is_empty()),
-                    "names no link",
-                )?;
+        let transport = Setting::read(lookup, "IBCOMM_TRANSPORT", given.transport, parse_links)?
+            .require(
+                |links| links.as_ref().is_none_or(|links| !links.is_empty()),
+                "names no link",
+            )?;
         let work_bytes = size("IBCOMM_WORK_GPU_MEMORY_SIZE", given.device_work_size)?
             .require(|&bytes| bytes >= LEAST_WORK_BYTES, "must be at least 1 MiB")?;
         let streams =
@@ -224,7 +223,7 @@ pub fn parse_duration(text: &str) -> Parsed<Option<Duration>> {
     limit.map(Some).map_err(|why| format!("{why}; expected a time such as 30, 30s, 10m or none"))
 }
 
-fn parse_plain<T: FromStr<Err: Display>>(text: &str) -> Parsed<T> {
+pub(crate) fn parse_plain<T: FromStr<Err: Display>>(text: &str) -> Parsed<T> {
     text.parse().map_err(|why: T::Err| why.to_string())
 }
 
@@ -237,11 +236,11 @@ pub fn parse_switch(text: &str) -> Parsed<bool> {
     }
 }
 
-fn parse_algorithm(text: &str) -> Parsed<Option<Algorithm>> {
+pub(crate) fn parse_algorithm(text: &str) -> Parsed<Option<Algorithm>> {
     if text.eq_ignore_ascii_case("auto") { Ok(None) } else { parse_plain(text).map(Some) }
 }
 
-fn parse_links(text: &str) -> Parsed<Option<Vec<LinkKind>>> {
+pub(crate) fn parse_links(text: &str) -> Parsed<Option<Vec<LinkKind>>> {
     if text.eq_ignore_ascii_case("auto") {
         return Ok(None);
     }

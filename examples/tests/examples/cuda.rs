@@ -1,15 +1,12 @@
 //! A build with CUDA starts only beside a driver: a real one, or the stand-in.
 
-use std::env;
-
 use crate::{assert_all, run};
 
 #[test]
 fn allreduce_cuda_sums_on_the_gpu() {
     let ranks = run("allreduce_cuda", 3, |command| command.arg("1M"));
-    let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-    if ranks[0].text.contains("no GPU") && !required.contains("cuda") {
-        return println!("skipped: no GPU");
+    if ranks[0].text.contains("no GPU") {
+        return ibcomm_testing::skip("cuda", "no GPU");
     }
     assert_all(&ranks, 0, "of 3: OK, 262144 f32 on GPU ");
     let ranks = run("allreduce_cuda", 2, |command| command.arg("100T"));

@@ -21,10 +21,8 @@ fn allreduce_equals_mpi_allreduce() {
     let mut command = Command::new(&launcher);
     let output =
         command.args(["-n", "4"]).arg(example("allreduce")).arg("1m").envs(SETTINGS).output();
-    let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-    let is_required = required.split(',').any(|name| matches!(name.trim(), "mpi" | "all"));
-    if !is_required && matches!(&output, Err(error) if error.kind() == io::ErrorKind::NotFound) {
-        return println!("skipped: {launcher} is not installed");
+    if matches!(&output, Err(error) if error.kind() == io::ErrorKind::NotFound) {
+        return ibcomm_testing::skip("mpi", format_args!("{launcher} is not installed"));
     }
     let job = [Ended::from(output.unwrap())];
     for rank in 0..4 {

@@ -84,10 +84,7 @@ mod tests {
     fn hosts_are_apart_and_shaped_and_leave_no_process() {
         let env = ibcomm_probe::Environment::current();
         if let Err(why) = Namespace::available(&env) {
-            let required =
-                env.variable("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_string_lossy();
-            assert!(!["network", "all"].iter().any(|word| required.contains(word)), "{why}");
-            return println!("skipped: {why}");
+            return ibcomm_testing::skip("network", why);
         }
         let (bridge, folder) = (Bridge::new(2, Some(100_000_000)).unwrap(), tempfile::tempdir());
         let rsh = folder.as_ref().unwrap().path().join("rsh");

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use socket2::{SockAddr, Socket, Type};
+use socket2::SockAddr;
 
 use super::Records;
 use super::connection::Connection;
@@ -158,8 +158,7 @@ pub fn meet_rival(place: &Place, token: &Token, size: usize, waiter: &mut Waiter
 
 /// Begins to connect. If that fails later, the first read tells.
 fn connect(address: &SockAddr) -> io::Result<Connection> {
-    let socket =
-        NotInherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
+    let socket = NotInherited::stream(address.domain())?;
     // The kernel may pick the root's own port for this end, which must not keep rank 0 from it.
     socket.set_reuse_address(true)?;
     match socket.connect(address) {

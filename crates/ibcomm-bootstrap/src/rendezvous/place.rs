@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket};
 
 use super::lookup::Lookup;
 use super::wait::{WARN_AFTER, Waiter};
@@ -172,8 +172,7 @@ impl Place {
 }
 
 fn listen(address: &SockAddr) -> io::Result<NotInherited<Socket>> {
-    let socket =
-        NotInherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
+    let socket = NotInherited::stream(address.domain())?;
     socket.set_reuse_address(true)?;
     socket.bind(address)?;
     // The kernel lowers this to its own limit.

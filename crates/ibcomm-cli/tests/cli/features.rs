@@ -6,10 +6,7 @@ fn is_available(topic: &str) -> bool {
     let info = crate::succeeds("info");
     let line = info.lines().find_map(|line| line.strip_prefix(topic)).unwrap().trim();
     let Some(why) = line.strip_prefix("unavailable: ") else { return true };
-    let required = std::env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-    let asks = |name: &str| name == topic || (name == "all" && topic != "cuda");
-    assert!(!required.split(',').map(str::trim).any(asks), "{topic} is required, but: {why}");
-    println!("skipped: {why}");
+    ibcomm_testing::skip(topic, why);
     false
 }
 

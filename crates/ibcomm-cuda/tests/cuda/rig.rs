@@ -32,7 +32,10 @@ impl Rig {
         static SESSION: LazyLock<Result<Session, DeviceError>> = LazyLock::new(|| Session::open(0));
         static TURN: Mutex<()> = Mutex::new(());
         let session = match &*SESSION {
-            Err(absent @ DeviceError::NoDevice(_)) if !is_required() => return skip(absent),
+            Err(absent @ DeviceError::NoDevice(_)) => {
+                ibcomm_testing::skip("cuda", absent);
+                return None;
+            }
             other => other.as_ref().unwrap(),
         };
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -119,11 +122,6 @@ fn is_stand_in() -> bool {
 fn counter() -> Option<NonNull<c_void>> {
     // SAFETY: the name is a C string.
     NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"ibcomm_stand_in_count".as_ptr()) })
-}
-
-fn is_required() -> bool {
-    let required = std::env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-    required.split(',').any(|name| matches!(name.trim(), "cuda" | "all"))
 }
 
 fn skip<T>(why: impl std::fmt::Display) -> Option<T> {

@@ -1,7 +1,7 @@
 //! What the tests share: a device, and OpenCL objects such as an application would make.
 
+use std::ptr;
 use std::sync::{Arc, LazyLock};
-use std::{env, ptr};
 
 use ibcomm_opencl::opencl3::command_queue::CommandQueue;
 use ibcomm_opencl::opencl3::context::Context;
@@ -20,10 +20,7 @@ pub fn session() -> Option<&'static Session> {
         Err(DeviceError::NoDevice(why)) => why,
         Err(other) => panic!("{other}"),
     };
-    let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-    let asked = required.split(',').any(|name| ["opencl", "all"].contains(&name.trim()));
-    assert!(!asked, "IBCOMM_TEST_REQUIRE asks for OpenCL, but {why}");
-    println!("skipped: {why}");
+    ibcomm_testing::skip("opencl", why);
     None
 }
 

@@ -3,6 +3,15 @@
 //! Loading a library built with `-ffast-math`, or calling `torch.set_flush_denormal`, makes a thread
 //! flush denormals to zero. Its results would then differ from every other rank's.
 
+use std::hint::black_box;
+
+/// For other arithmetic on which all ranks must agree.
+pub fn in_standard_float_mode<T>(work: impl FnOnce() -> T) -> T {
+    let _standard = Standard::enter();
+    // The compiler knows of no modes, and could else move the arithmetic past a change.
+    black_box(black_box(work)())
+}
+
 /// While this lives, the thread rounds to nearest, keeps denormals and traps nothing.
 pub(super) struct Standard {
     /// The caller's mode, if it had to be changed. Reading the register is cheap; writing it is not.
@@ -81,4 +90,15 @@ mod register {
         // SAFETY: the mode is either the one that Rust assumes, or the one that the caller came with.
         unsafe { asm!("msr fpcr, {}", in(reg) mode, options(nostack)) };
     }
+}
+
+#[test]
+fn work_runs_in_the_standard_mode_and_leaves_the_callers() {
+    let flushing =
+        register::STANDARD | if cfg!(target_arch = "x86_64") { 1 << 15 } else { 1 << 24 };
+    register::write(flushing);
+    let half = in_standard_float_mode(|| (black_box(f32::MIN_POSITIVE) / 2.0).to_bits());
+    let after = register::read();
+    register::write(register::STANDARD);
+    assert_eq!((half, after & register::CONTROLS), (1 << 22, flushing));
 }

@@ -5,7 +5,7 @@
 //! and the compiler turns it into the instructions of each form.
 
 mod arithmetic;
-mod float_mode;
+pub(crate) mod float_mode;
 mod format;
 mod loops;
 pub(crate) mod vector;

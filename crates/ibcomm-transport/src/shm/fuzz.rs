@@ -49,9 +49,14 @@ pub fn shm_pair(pool: &[u8]) -> [ShmLink; 2] {
     let (near, far) = UnixStream::pair().unwrap();
     [(Side::First, near), (Side::Second, far)].map(|(side, socket)| {
         let (memory, peer_pool) = (memory.try_clone().unwrap(), pool_file.try_clone().unwrap());
-        let socket = socket.into();
-        ShmLink::new(ShmSetup { side, memory, peer_pool, socket, cross_memory_reads: true })
-            .unwrap()
+        ShmLink::new(ShmSetup {
+            side,
+            memory,
+            peer_pool,
+            socket: Box::new(socket),
+            cross_memory_reads: true,
+        })
+        .unwrap()
     })
 }
 

@@ -16,7 +16,7 @@ mod relay;
 mod ring;
 mod system;
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -35,6 +35,7 @@ use self::relay::Relay;
 use self::ring::{Current, Ring};
 pub use self::system::Side;
 use self::system::{Shared, Socket};
+use crate::link::LinkSocket;
 use crate::link::sealed::Sealed;
 use crate::{
     DONE, GRAIN, Incoming, Link, LinkCounters, LinkError, LinkKind, Moved, Outgoing, Stamp, Target,
@@ -51,7 +52,6 @@ const TIME_READS_FROM: usize = 16 << 10;
 const FETCH_BYTES: usize = 128 << 10;
 
 /// What the two ends of a [`ShmLink`] have traded.
-#[derive(Debug)]
 pub struct ShmSetup {
     /// Which end this is.
     pub side: Side,
@@ -60,7 +60,7 @@ pub struct ShmSetup {
     /// The file of the peer's pool.
     pub peer_pool: OwnedFd,
     /// A Unix stream socket to the peer, which the link uses from now on.
-    pub socket: OwnedFd,
+    pub socket: LinkSocket,
     /// Whether this end may read the peer's private memory, where the system allows it.
     pub cross_memory_reads: bool,
 }
@@ -115,7 +115,7 @@ impl ShmLink {
         status.cookie_address.store(cookie.as_ptr().expose_provenance() as u64, Relaxed);
         Ok(Self {
             peer_pool: PeerPool::new(setup.peer_pool),
-            unprobed: setup.cross_memory_reads.then(|| PeerProcess::id(&setup.socket)),
+            unprobed: setup.cross_memory_reads.then(|| PeerProcess::id(setup.socket.as_fd())),
             peer_process: None,
             ring: Ring::new(shared, Socket(setup.socket)),
             _cookie: cookie,

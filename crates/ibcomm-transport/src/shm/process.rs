@@ -1,7 +1,7 @@
 //! Reading another process's private memory.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -18,7 +18,7 @@ pub(super) struct PeerProcess {
 
 impl PeerProcess {
     /// The process at the other end of `socket`, or zero if it is outside this PID namespace.
-    pub(super) fn id(socket: &OwnedFd) -> libc::pid_t {
+    pub(super) fn id(socket: BorrowedFd<'_>) -> libc::pid_t {
         use std::os::fd::AsRawFd;
         // rustix's wrapper assumes that the id is never zero.
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };

@@ -16,6 +16,7 @@ use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
 use super::filler::Filler;
 use super::layout::{Cell, Half};
 use super::relay::Hatch;
+use crate::link::LinkSocket;
 
 /// How many messages may be under way in one direction.
 pub(super) const CELLS: u64 = 64;
@@ -145,7 +146,7 @@ impl Shared {
 }
 
 /// A stream to the peer, on which each byte is a ring of its doorbell.
-pub(super) struct Socket(pub(super) OwnedFd);
+pub(super) struct Socket(pub(super) LinkSocket);
 
 impl Socket {
     #[cold]

@@ -18,7 +18,7 @@ pub fn tcp(bytes: &[u8]) {
     let Some((pace, stream)) = bytes.split_first_chunk::<PACE_BYTES>() else { return };
     let stream = &stream[..stream.len().min(LONGEST_STREAM)];
     let (socket, peer) = UnixStream::pair().unwrap();
-    let (mut link, mut peer) = (TcpLink::over(socket.into()), Some(peer));
+    let (mut link, mut peer) = (TcpLink::over(Box::new(socket)), Some(peer));
     // An odd number of them, so that each byte gets every role.
     let mut paces = pace[1..].iter().map(|&byte| usize::from(byte)).cycle();
     // Only a short stream goes byte by byte, or each input would take thousands of system calls.

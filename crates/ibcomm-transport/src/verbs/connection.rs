@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 use std::error::Error;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -20,6 +19,7 @@ use rustix::net::{RecvFlags, Shutdown};
 
 use super::memory::LinkMemory;
 use super::wire::{Kind, Notice};
+use crate::link::LinkSocket;
 use crate::{LinkCounters, LinkError};
 
 /// The id of every receive. Requests of the send queue are numbered from 1.
@@ -92,7 +92,7 @@ pub(super) enum Mode {
 
 pub(super) struct Connection {
     queues: Queues,
-    socket: OwnedFd,
+    socket: LinkSocket,
     peer_slots: Remote,
     room: Completions,
     /// Immediate values that have arrived.
@@ -118,7 +118,7 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(queues: Queues, peer_slots: Remote, socket: OwnedFd) -> Self {
+    pub fn new(queues: Queues, peer_slots: Remote, socket: LinkSocket) -> Self {
         let Depths { sends, receives } = queues.depths;
         Self {
             queues,

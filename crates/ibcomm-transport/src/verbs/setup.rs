@@ -1,7 +1,6 @@
 //! Making a link's queues, and connecting them.
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 
 use bytemuck::{Pod, Zeroable};
 use ibcomm_verbs::{Endpoint, QueueSizes, Remote, Service};
@@ -11,6 +10,7 @@ use super::memory::LinkMemory;
 use super::wire::{MAX_PAYLOAD, MAX_WINDOW, frame_size};
 use super::{Port, VerbsLink, adapter};
 use crate::LinkError;
+use crate::link::LinkSocket;
 
 /// Changes with the frames' layout. It also tells apart hosts of different byte order.
 const VERSION: u16 = 1;
@@ -78,7 +78,11 @@ impl PendingLink {
     ///
     /// `socket` is a stream to the same peer, on which nothing more is sent once the link is in
     /// use. Its end-of-file says that the peer has gone, and the link shuts it down when it ends.
-    pub fn connect(mut self, peer_address: &[u8], socket: OwnedFd) -> Result<VerbsLink, LinkError> {
+    pub fn connect(
+        mut self,
+        peer_address: &[u8],
+        socket: LinkSocket,
+    ) -> Result<VerbsLink, LinkError> {
         let (greeting, endpoint) = parse(peer_address)
             .ok_or(LinkError::Protocol("not a verbs address of this version"))?;
         self.queues.connect(&endpoint, self.service).map_err(adapter)?;

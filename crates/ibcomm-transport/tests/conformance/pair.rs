@@ -68,7 +68,8 @@ fn shm(cross_memory_reads: bool) -> [End; 2] {
     [(Side::First, near, 0), (Side::Second, far, 1)].map(|(side, socket, index)| {
         let memory = memory.try_clone().unwrap();
         let peer_pool = pools[1 - index].file().try_clone_to_owned().unwrap();
-        let setup = ShmSetup { side, memory, peer_pool, socket, cross_memory_reads };
+        let setup =
+            ShmSetup { side, memory, peer_pool, socket: Box::new(socket), cross_memory_reads };
         End::new(ShmLink::new(setup).unwrap(), pools[index].clone())
     })
 }
@@ -80,13 +81,12 @@ fn tcp() -> [End; 2] {
         socket.set_nonblocking(true).unwrap();
         // The same on every machine, and small enough that sends are cut short.
         sockopt::set_socket_send_buffer_size(&socket, 100_000).unwrap();
-        End::new(TcpLink::new(socket.into()).unwrap(), plain_pool())
+        End::new(TcpLink::new(socket).unwrap(), plain_pool())
     })
 }
 
 #[cfg(feature = "verbs")]
 pub mod verbs {
-    use std::env;
     use std::sync::LazyLock;
 
     use ibcomm_transport::verbs::{Port, PortRequest};
@@ -108,10 +108,7 @@ pub mod verbs {
         static OBSTACLE: LazyLock<Option<String>> =
             LazyLock::new(|| Port::open(&any_port()).err().map(|error| error.to_string()));
         let Some(why) = &*OBSTACLE else { return true };
-        let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-        let asked = required.split(',').any(|name| matches!(name.trim(), "verbs" | "all"));
-        assert!(!asked, "IBCOMM_TEST_REQUIRE asks for verbs, but {why}");
-        println!("skipped: {why}");
+        ibcomm_testing::skip("verbs", why);
         false
     }
 
@@ -127,8 +124,14 @@ pub mod verbs {
         let (to_near, to_far) = (near.address(), far.address());
         let [near_socket, far_socket] = sockets();
         [
-            End::new(near.connect(&to_far, near_socket).unwrap(), registered_pool(&ports[0])),
-            End::new(far.connect(&to_near, far_socket).unwrap(), registered_pool(&ports[1])),
+            End::new(
+                near.connect(&to_far, Box::new(near_socket)).unwrap(),
+                registered_pool(&ports[0]),
+            ),
+            End::new(
+                far.connect(&to_near, Box::new(far_socket)).unwrap(),
+                registered_pool(&ports[1]),
+            ),
         ]
     }
 }

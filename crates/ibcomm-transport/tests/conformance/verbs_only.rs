@@ -73,7 +73,7 @@ fn ports_are_described_and_refusals_give_the_reason() {
     assert!(address.len() < 256);
     for bad in [&[][..], &address[1..], &address[..address.len() - 1], &[0xff; 46]] {
         let [socket, _] = sockets();
-        let result = port.prepare().unwrap().connect(bad, socket);
+        let result = port.prepare().unwrap().connect(bad, Box::new(socket));
         assert!(matches!(result, Err(LinkError::Protocol(_))), "{result:?}");
     }
 }
@@ -134,7 +134,8 @@ impl FaultyPeer {
         let (greeting, endpoint) = address.split_at(address.len() - Endpoint::BYTES);
         pair.connect(&Endpoint::from_bytes(endpoint).unwrap(), Service::default()).unwrap();
         let [socket, _socket] = sockets();
-        let link = pending.connect(&[greeting, &pair.endpoint().to_bytes()].concat(), socket);
+        let link =
+            pending.connect(&[greeting, &pair.endpoint().to_bytes()].concat(), Box::new(socket));
         let key = bytemuck::pod_read_unaligned(&greeting[4..8]);
         let slots = Remote { address: bytemuck::pod_read_unaligned(&greeting[8..]), key };
         (Self { pair, queue, slots, _socket }, End::new(link.unwrap(), registered_pool(&port)))

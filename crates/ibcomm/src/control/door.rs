@@ -4,13 +4,17 @@
 //! and a rank that was left behind can always ask what became of it.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ibcomm_bootstrap::internal::NotInherited;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Resource, getrlimit};
 use socket2::Socket;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::watch::{self as channel, Receiver, Sender};
@@ -29,6 +33,34 @@ const CONNECTIONS_PER_PEER: usize = 4;
 /// How often, and how many times, to try to accept before doing something about it.
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 const RETRIES: usize = 100;
+/// Once unproven connections hold this part of the process's descriptors, a listener keeps only a
+/// few of its own.
+const STRANGERS_SHARE: u64 = 8;
+const LEAST_ROOM: usize = 4;
+
+/// The unproven connections of all this process's listeners.
+static UNPROVEN: AtomicU64 = AtomicU64::new(0);
+
+/// One of those.
+struct Unproven;
+
+impl Unproven {
+    fn new() -> Self {
+        UNPROVEN.fetch_add(1, Relaxed);
+        Self
+    }
+
+    fn are_too_many() -> bool {
+        let limit = getrlimit(Resource::Nofile).current;
+        limit.is_some_and(|limit| UNPROVEN.load(Relaxed) >= limit / STRANGERS_SHARE)
+    }
+}
+
+impl Drop for Unproven {
+    fn drop(&mut self) {
+        UNPROVEN.fetch_sub(1, Relaxed);
+    }
+}
 
 pub(super) struct Door {
     host: Sender<Arc<Shared>>,
@@ -79,10 +111,31 @@ impl Listener {
     /// The inner error is one connection's, and the outer one the listener's.
     async fn accept(&self) -> io::Result<io::Result<Connection>> {
         Ok(match self {
-            Self::Unix(listener) => Connection::over_unix(listener.accept().await?.0),
-            Self::Tcp(listener) => Connection::over_tcp(listener.accept().await?.0),
+            Self::Unix(listener) => {
+                Connection::over_unix(accepted(|cx| listener.poll_accept(cx)).await?)
+            }
+            Self::Tcp(listener) => {
+                Connection::over_tcp(accepted(|cx| listener.poll_accept(cx)).await?)
+            }
         })
     }
+}
+
+/// The next stream from `accept`, of which no forked child has a copy.
+async fn accepted<Stream: AsFd, Address>(
+    accept: impl Fn(&mut Context<'_>) -> Poll<io::Result<(Stream, Address)>>,
+) -> io::Result<NotInherited<Stream>> {
+    poll_fn(|context| {
+        let stream = NotInherited::open(|| match accept(context) {
+            Poll::Ready(accepted) => Ok(accepted?.0),
+            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        });
+        match stream {
+            Err(why) if why.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            outcome => Poll::Ready(outcome),
+        }
+    })
+    .await
 }
 
 impl AsFd for Listener {
@@ -112,10 +165,18 @@ async fn serve(host: Receiver<Arc<Shared>>, socket: NotInherited<Socket>) {
         unproven.retain(|task| !task.is_finished());
         match accepted {
             Ok(Ok(connection)) => {
-                if unproven.len() >= room {
+                let is_full =
+                    unproven.len() >= if Unproven::are_too_many() { LEAST_ROOM } else { room };
+                unproven.push_back(tasks.spawn(challenge(
+                    host.clone(),
+                    connection,
+                    Unproven::new(),
+                )));
+                if is_full {
                     unproven.pop_front().inspect(AbortHandle::abort);
+                    // Its descriptor is free only once it has run.
+                    tokio::task::yield_now().await;
                 }
-                unproven.push_back(tasks.spawn(challenge(host.clone(), connection)));
             }
             Ok(Err(why)) => tracing::debug!("dropped a connection: {why}"),
             Err(why) => {
@@ -131,7 +192,7 @@ async fn serve(host: Receiver<Arc<Shared>>, socket: NotInherited<Socket>) {
     }
 }
 
-async fn challenge(host: Receiver<Arc<Shared>>, connection: Connection) {
+async fn challenge(host: Receiver<Arc<Shared>>, connection: Connection, _counted: Unproven) {
     let (token, liveness) = {
         let job = &host.borrow().job;
         (job.token.clone(), job.settings.liveness)

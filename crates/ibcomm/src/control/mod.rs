@@ -5,6 +5,7 @@ mod connect;
 mod contacts;
 mod door;
 mod inquest;
+mod inquiry;
 mod protocol;
 mod recorder;
 mod shrink;
@@ -18,7 +19,6 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
-use std::time::Duration;
 
 use ibcomm_transport::Link;
 use rustix::event::{Timespec, poll};
@@ -29,15 +29,14 @@ use tokio::task::{AbortHandle, JoinSet};
 use self::connect::Claim;
 use self::door::Door;
 pub(crate) use self::inquest::{LONGEST_INQUEST, Stall};
+use self::protocol::Message;
 #[cfg(any(test, feature = "_fuzz"))]
 pub(crate) use self::protocol::fuzz;
 pub(crate) use self::protocol::{Channel, Status};
-use self::protocol::{Message, Request};
 pub(crate) use self::recorder::Recorder;
 #[cfg(any(test, feature = "_simulation"))]
 pub(crate) use self::shrink::simulation::simulate_shrink;
 pub(crate) use self::shrink::{Lost, list};
-use self::socket::Connection;
 pub(crate) use self::thread::ControlThread;
 use self::watch::Watch;
 use crate::bell::Bell;
@@ -145,6 +144,10 @@ impl Shared {
             Error::new(ErrorKind::Aborted, format_args!("{me} aborted{reason}")).blaming(rank);
         *lock(&self.abortion) = Some(error.clone());
         self.fail(error);
+    }
+
+    pub(crate) fn check_abortion(&self) -> Result<()> {
+        lock(&self.abortion).clone().map_or(Ok(()), Err)
     }
 
     /// Such an error is this rank's own, and no fault of the peer.
@@ -258,14 +261,7 @@ impl Control {
 
     /// Asks `peer` what its collective `number` was, and what it is doing. An answer comes as news.
     pub(crate) fn inquire(&self, peer: usize, number: u64) {
-        const PATIENCE: Duration = Duration::from_secs(5);
-        let shared = self.shared.clone();
-        let inquiry = async move {
-            let connection = Connection::dial(&shared, peer, Request::Inquiry { number }).await?;
-            shared.publish(News::Status { peer, status: connection.receive().await? });
-            io::Result::Ok(())
-        };
-        self.shared.spawn(async { drop(socket::within(Some(PATIENCE), inquiry).await) });
+        self.shared.spawn(inquiry::inquire(self.shared.clone(), peer, number));
     }
 }
 

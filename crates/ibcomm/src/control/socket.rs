@@ -3,19 +3,20 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::pin;
 use std::time::Duration;
 
 use ibcomm_bootstrap::internal::NotInherited;
 use ibcomm_bootstrap::internal::handshake::{Acceptor, CONFIRMATION_LEN, Dialer};
 use ibcomm_transport::LinkKind;
+use ibcomm_transport::internal::LinkSocket;
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::{Domain, Socket, Type};
+use socket2::Domain;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpStream, UnixStream};
@@ -51,36 +52,42 @@ pub(super) async fn within<T>(
 }
 
 impl Connection {
-    fn over(socket: OwnedFd) -> io::Result<Self> {
+    fn over(socket: NotInherited<impl AsFd + Into<OwnedFd>>) -> io::Result<Self> {
         // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
-        let register = || Ok(unsafe { AsyncFd::register(socket) }?);
-        Ok(Self { socket: NotInherited::open(register)? })
+        let socket = socket.map(|socket| Ok(unsafe { AsyncFd::register(socket.into()) }?))?;
+        Ok(Self { socket })
     }
 
-    pub(super) fn over_unix(stream: UnixStream) -> io::Result<Self> {
+    pub(super) fn over_unix(stream: NotInherited<UnixStream>) -> io::Result<Self> {
         if stream.peer_cred()?.uid() != rustix::process::geteuid().as_raw() {
             return Err(io::Error::new(
                 io::ErrorKind::PermissionDenied,
                 "the peer is another user",
             ));
         }
-        Self::over(stream.into_std()?.into())
+        Self::over(stream.map(UnixStream::into_std)?)
     }
 
-    pub(super) fn over_tcp(stream: TcpStream) -> io::Result<Self> {
+    pub(super) fn over_tcp(stream: NotInherited<TcpStream>) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Self::over(stream.into_std()?.into())
+        Self::over(stream.map(TcpStream::into_std)?)
     }
 
-    /// The socket is kept from forked children while it connects, too.
+    /// A Unix socket connects at once or not at all.
+    fn connect_unix(name: u128) -> io::Result<Self> {
+        let socket = NotInherited::stream(Domain::UNIX)?;
+        socket.connect(&unix_address(name)?)?;
+        Self::over_unix(socket.map(|socket| UnixStream::from_std(socket.into()))?)
+    }
+
     async fn connect_tcp(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        let socket = NotInherited::stream(Domain::for_address(address))?;
         socket.set_tcp_nodelay(true)?;
         match socket.connect(&address.into()) {
             Err(why) if Errno::from_io_error(&why) == Some(Errno::INPROGRESS) => {}
             outcome => outcome?,
         }
-        let connection = Self::over(socket.into())?;
+        let connection = Self::over(socket)?;
         drop(connection.socket.writable().await?);
         net::sockopt::socket_error(&connection.socket)??;
         Ok(connection)
@@ -115,7 +122,7 @@ impl Connection {
         let becomes_tcp_link =
             matches!(request, Request::Link(_)) && job.link_to(peer) == Some(LinkKind::Tcp);
         let connection = if job.roster.same_host(job.rank, peer) && !becomes_tcp_link {
-            Self::over_unix(UnixStream::connect(unix_address(endpoints.unix)).await?)?
+            Self::connect_unix(endpoints.unix)?
         } else {
             let address = endpoints.tcp.ok_or(io::ErrorKind::AddrNotAvailable)?;
             let locate = |why: io::Error| match Errno::from_io_error(&why) {
@@ -227,7 +234,7 @@ impl Connection {
     }
 
     /// A handle to the socket for a link to keep.
-    pub(super) fn duplicate(&self) -> io::Result<OwnedFd> {
-        self.socket.get_ref().try_clone()
+    pub(super) fn duplicate(&self) -> io::Result<LinkSocket> {
+        Ok(Box::new(NotInherited::open(|| self.socket.get_ref().try_clone())?))
     }
 }

@@ -1,7 +1,7 @@
 //! The connections to a rank's neighbours. They show that a rank has died or gone silent, and spread
 //! the first failure and the votes of a shrink.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,6 +44,9 @@ pub(super) struct Watch {
     expected: BTreeSet<usize>,
     connected: HashMap<usize, Neighbour>,
     pub(super) contacts: Contacts,
+    /// The ranks whose silence no further inquiry need look out for: the neighbours, those that
+    /// have closed, and those that one is asking.
+    covered: HashSet<usize>,
     pub(super) ledger: Ledger,
     is_leaving: bool,
     hang_ups: Arc<Notify>,
@@ -54,12 +57,22 @@ impl Watch {
         let liveness = job.settings.liveness.or(job.settings.timeout);
         let contacts = Contacts::new(job.rank, job.size(), liveness);
         let (connected, ledger, is_leaving, hang_ups) = Default::default();
-        let expected = contacts.neighbours().collect();
-        Self { expected, connected, contacts, ledger, is_leaving, hang_ups }
+        let (expected, covered) =
+            (contacts.neighbours().collect(), contacts.neighbours().collect());
+        Self { expected, connected, contacts, covered, ledger, is_leaving, hang_ups }
     }
 
     pub(super) fn missing(&self, besides: Option<usize>) -> Option<usize> {
         self.expected.iter().copied().find(|&peer| Some(peer) != besides)
+    }
+
+    /// Whether it falls to the caller to notice that `peer` is silent, until it ends the vigil.
+    pub(super) fn begin_vigil(&mut self, peer: usize) -> bool {
+        self.covered.insert(peer)
+    }
+
+    pub(super) fn end_vigil(&mut self, peer: usize) {
+        self.covered.remove(&peer);
     }
 
     pub(super) fn tell_all(&mut self, message: &Message) {
@@ -84,6 +97,12 @@ fn accuse(shared: &Shared, peer: usize, what: impl std::fmt::Display) {
     if !lock(&shared.watch).is_leaving {
         let message = format!("{} {what}", shared.job.roster.name(peer));
         shared.fail(Error::new(ErrorKind::PeerFailed, message).blaming(peer));
+    }
+}
+
+pub(super) fn accuse_of_silence(shared: &Shared, peer: usize) {
+    if let Some(limit) = shared.job.settings.liveness.map(humantime::format_duration) {
+        accuse(shared, peer, format_args!("has not answered for {limit} (IBCOMM_LIVENESS)"));
     }
 }
 
@@ -159,10 +178,7 @@ async fn beat(shared: Arc<Shared>) {
         watch.beat();
         let silent = watch.contacts.silent().next();
         drop(watch);
-        if let Some((peer, liveness)) = silent.zip(shared.job.settings.liveness) {
-            let limit = humantime::format_duration(liveness);
-            accuse(&shared, peer, format_args!("has not answered for {limit} (IBCOMM_LIVENESS)"));
-        }
+        silent.into_iter().for_each(|peer| accuse_of_silence(&shared, peer));
     }
 }
 

@@ -270,6 +270,8 @@ impl Core {
         });
         if pass >= Pass::Moved {
             self.patience.note_progress();
+        } else {
+            self.patience.idle_pass = pass;
         }
         if self.workshop.timeline.is_some() {
             self.trace_pass(pass);

@@ -79,11 +79,15 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Returns once this rank's neighbours would notice its death.
-    pub(crate) fn new(member: Member, family: Arc<Family>) -> Result<Self> {
+    /// Returns once this rank's neighbours would notice its death, or `parent` is aborted.
+    pub(crate) fn new(
+        member: Member,
+        family: Arc<Family>,
+        parent: Option<&Shared>,
+    ) -> Result<Self> {
         let control = Control::start(member, &family.control).map_err(could_not_start)?;
         let engine = Self::around(control, family);
-        engine.await_neighbours().map(|()| engine)
+        engine.await_neighbours(parent).map(|()| engine)
     }
 
     fn around(control: Control, family: Arc<Family>) -> Self {
@@ -96,9 +100,13 @@ impl Engine {
         }
     }
 
-    fn await_neighbours(&self) -> Result<()> {
+    fn await_neighbours(&self, parent: Option<&Shared>) -> Result<()> {
         let (shared, started, mut failed) = (self.shared(), Instant::now(), None);
         while let Some(peer) = shared.missing_neighbour(None) {
+            // The application has no handle to this one yet.
+            if parent.is_some_and(|parent| parent.check_abortion().is_err()) {
+                shared.abort(format_args!(""));
+            }
             // A neighbour that found this rank gone before it had heard why would blame this one.
             if let Err(error) = shared.check()
                 && shared.missing_neighbour(None) == Some(peer)

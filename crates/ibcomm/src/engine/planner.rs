@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicBool;
 use ibcomm_collectives::internal::{Aliasing, CostModel, Demand, Extent, Schedule, Shape, Widths};
 use ibcomm_collectives::{Algorithm, Collective, Layout, Place, Plan};
 use ibcomm_reduce::internal::Kernel;
+use ibcomm_reduce::internal::in_standard_float_mode;
 use ibcomm_reduce::{DataType, Op};
 use ibcomm_transport::Stamp;
 
@@ -272,7 +273,7 @@ impl Planner {
         match self.options.forced.filter(serves) {
             Some(forced) if keeps_order(forced) => Ok(forced),
             Some(forced) => Err(out_of_order(forced)),
-            None => Ok(self.model.choose(demand, keeps_order)),
+            None => Ok(in_standard_float_mode(|| self.model.choose(demand, keeps_order))),
         }
     }
 }

@@ -26,7 +26,8 @@ impl Engine {
         let successor = Self::around(control.map_err(super::could_not_start)?, self.family.clone());
         drop(self);
         // If a rank has died since, all survivors still get this communicator, and may shrink it.
-        let _ = successor.await_neighbours();
+        let _ = successor.await_neighbours(Some(&shared));
+        shared.check_abortion().inspect_err(|_| successor.shared().abort(format_args!("")))?;
         Ok((successor, survivors))
     }
 
@@ -34,9 +35,7 @@ impl Engine {
         let shared = &self.hub.shared;
         shared.begin_shrinking();
         loop {
-            if let Some(error) = lock(&shared.abortion).clone() {
-                return Err(error);
-            }
+            shared.check_abortion()?;
             if let Some(outcome) = shared.shrink_outcome() {
                 let stalemate = |why| format!("the communicator cannot shrink: {why}");
                 return outcome.map_err(|why| Error::new(ErrorKind::NoMajority, stalemate(why)));

@@ -63,6 +63,10 @@ pub(super) struct Patience {
     /// When progress was first seen to have stopped, and how long after that to ask around next.
     stall: Option<(Instant, Duration)>,
     inquiries: usize,
+    /// How this communicator's latest idle pass went. Others on the same thread may differ.
+    pub(super) idle_pass: Pass,
+    /// The number of a collective that has been waited for, and when it was last asked about.
+    awaited: Option<(u64, Instant)>,
     /// Where the stall has been made known, if it has.
     notice_board: Option<Arc<Shared>>,
 }
@@ -77,6 +81,8 @@ impl Patience {
             is_crowded: job.is_crowded,
             stall: None,
             inquiries: 0,
+            idle_pass: Pass::Stalled,
+            awaited: None,
             notice_board: None,
         }
     }
@@ -88,6 +94,15 @@ impl Patience {
         {
             *lock(&shared.stall) = None;
         }
+    }
+
+    /// Whether it is time to ask about collective `number`. Messages that keep moving beside it
+    /// must not hide that it never will.
+    fn is_lingering(&mut self, number: u64, now: Instant) -> bool {
+        let asked = self.awaited.filter(|&(known, _)| known == number).map(|(_, asked)| asked);
+        let is_due = asked.is_some_and(|asked| now - asked >= LONGEST_INQUIRY_GAP);
+        self.awaited = Some((number, asked.filter(|_| !is_due).unwrap_or(now)));
+        is_due
     }
 }
 
@@ -126,7 +141,7 @@ impl<'a> Backoff<'a> {
                 hint::spin_loop();
             }
         } else {
-            self.wait(pass, cores);
+            self.wait(cores);
         }
     }
 
@@ -145,10 +160,10 @@ impl<'a> Backoff<'a> {
     }
 
     #[inline(never)]
-    fn wait(&mut self, pass: Pass, cores: &mut [&mut Core]) {
+    fn wait(&mut self, cores: &mut [&mut Core]) {
         let now = self.look_around(cores);
         for core in &mut *cores {
-            if let Err((topic, fault)) = core.keep_watch(now, pass) {
+            if let Err((topic, fault)) = core.keep_watch(now) {
                 core.fail(topic, fault);
             }
         }
@@ -244,10 +259,13 @@ impl Core {
     }
 
     /// Fails if a wait is hopeless, or has reached its limit.
-    fn keep_watch(&mut self, now: Instant, pass: Pass) -> Result<(), (Topic, Fault)> {
+    fn keep_watch(&mut self, now: Instant) -> Result<(), (Topic, Fault)> {
+        let pass = self.patience.idle_pass;
+        let number = self.current.as_ref().map(|current| current.stamp.0[0]);
+        let is_lingering = number.is_some_and(|number| self.patience.is_lingering(number, now));
         let (since, next_inquiry) = self.patience.stall.get_or_insert((now, FIRST_INQUIRY));
         let waited = now - *since;
-        if waited < YIELD_FOR {
+        if waited < YIELD_FOR && !is_lingering {
             return Ok(());
         }
         let should_inquire = waited >= *next_inquiry;
@@ -269,7 +287,10 @@ impl Core {
             verdict.map_err(|fault| (*topic, fault))?;
         }
         let others = peers.clone().filter(|&(_, peer)| peer != rank);
-        if should_inquire && let count @ 1.. = others.clone().count() {
+        let is_hidden = is_lingering && waited < FIRST_INQUIRY;
+        if (should_inquire || is_hidden)
+            && let count @ 1.. = others.clone().count()
+        {
             let turn = others.cycle().skip(self.patience.inquiries % count);
             for ((_, waiting), peer) in turn.take(count.min(PEERS_PER_INQUIRY)) {
                 self.control.inquire(peer, waiting.number());

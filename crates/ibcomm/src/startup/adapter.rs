@@ -1,9 +1,9 @@
 //! This rank's verbs port. It is the only part of the crate that knows of the `verbs` feature.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use ibcomm_pool::Registrar;
+use ibcomm_transport::internal::LinkSocket;
 #[cfg(feature = "verbs")]
 use ibcomm_transport::verbs::{PendingLink, Port, PortRequest};
 use ibcomm_transport::{Link, LinkError, LinkKind};
@@ -109,7 +109,7 @@ impl PendingVerbs {
     pub(crate) fn connect(
         self,
         peer_address: &[u8],
-        socket: OwnedFd,
+        socket: LinkSocket,
     ) -> Result<Box<dyn Link>, LinkError> {
         Ok(Box::new(self.0.connect(peer_address, socket)?))
     }
@@ -146,7 +146,7 @@ impl Adapter {
 
 #[cfg(not(feature = "verbs"))]
 impl PendingVerbs {
-    pub(crate) fn connect(self, _: &[u8], _: OwnedFd) -> Result<Box<dyn Link>, LinkError> {
+    pub(crate) fn connect(self, _: &[u8], _: LinkSocket) -> Result<Box<dyn Link>, LinkError> {
         match self.0 {}
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ibcomm_bootstrap::internal::{NotInherited, choose_address};
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket};
 
 use super::Job;
 use super::roster::Identity;
@@ -20,13 +20,12 @@ pub(crate) struct Listeners {
 }
 
 /// An abstract address, which leaves no file behind.
-pub(crate) fn unix_address(name: u128) -> String {
-    format!("\0ibcomm-{name:032x}")
+pub(crate) fn unix_address(name: u128) -> io::Result<SockAddr> {
+    SockAddr::unix(format!("\0ibcomm-{name:032x}"))
 }
 
 fn listen(address: SockAddr) -> io::Result<NotInherited<Socket>> {
-    let socket =
-        NotInherited::open(|| Socket::new(address.domain(), Type::STREAM.nonblocking(), None))?;
+    let socket = NotInherited::stream(address.domain())?;
     socket.bind(&address)?;
     // The kernel lowers this to its own limit.
     socket.listen(i32::MAX)?;
@@ -73,12 +72,10 @@ impl Listeners {
 
     fn with(tcp: Option<NotInherited<Socket>>, has_local_peers: bool) -> Result<Self> {
         let unix_name = u128::from_ne_bytes(super::random()?);
-        let unix = has_local_peers
-            .then(|| SockAddr::unix(unix_address(unix_name)).and_then(listen))
-            .transpose()
-            .map_err(|why| {
-                Error::transport(format_args!("could not listen on a Unix socket: {why}"))
-            })?;
+        let unix =
+            has_local_peers.then(|| unix_address(unix_name).and_then(listen)).transpose().map_err(
+                |why| Error::transport(format_args!("could not listen on a Unix socket: {why}")),
+            )?;
         let tcp_address = tcp.as_ref().and_then(|socket| socket.local_addr().ok()?.as_socket());
         Ok(Self { unix, tcp, unix_name, tcp_address })
     }

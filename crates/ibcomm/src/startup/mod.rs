@@ -12,6 +12,7 @@ mod roster;
 mod split;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ibcomm_bootstrap::internal::{HostId, Preferences, host_name, interfaces};
@@ -144,7 +145,10 @@ pub(crate) fn join(
     {
         return Err(out_of_order(forced));
     }
-    let (is_crowded, adapter) = (roster.is_crowded(rank), adapter.map(Arc::new));
+    // PyTorch's groups and an MPI's communicators start on their own, and see only their own ranks.
+    static IS_CROWDED: AtomicBool = AtomicBool::new(false);
+    IS_CROWDED.fetch_or(roster.is_crowded(rank), Relaxed);
+    let (is_crowded, adapter) = (IS_CROWDED.load(Relaxed), adapter.map(Arc::new));
     let job = Job { rank, roster, settings, token, pool, adapter, is_crowded };
     let over_tcp = |peer| job.link_to(peer) == Some(LinkKind::Tcp);
     if job.adapter.is_some()

@@ -16,8 +16,9 @@ use crate::sync::lock;
 /// The next write goes over it.
 const TRAILER: &[u8] = b"\n]\n";
 
-/// How many names this process has tried under each prefix.
-static NAMES_TRIED: Mutex<BTreeMap<PathBuf, usize>> = Mutex::new(BTreeMap::new());
+/// Under each prefix, this process's first rank and how many names it has tried. Its rank in a
+/// later group may be another process's in another.
+static NAMES_TRIED: Mutex<BTreeMap<PathBuf, (usize, usize)>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct TraceFile {
     file: File,
@@ -34,12 +35,14 @@ impl TraceFile {
     /// another is writing.
     pub(super) fn create(prefix: &Path, rank: usize) -> io::Result<Self> {
         loop {
-            let turn =
-                *lock(&NAMES_TRIED).entry(prefix.into()).and_modify(|n| *n += 1).or_insert(1);
+            let (first_rank, turn) = *lock(&NAMES_TRIED)
+                .entry(prefix.into())
+                .and_modify(|it| it.1 += 1)
+                .or_insert((rank, 1));
             let mut path = prefix.to_owned();
             path.as_mut_os_string().push(match turn {
                 1 => format!(".{rank}.json"),
-                _ => format!(".{rank}-{turn}.json"),
+                _ => format!(".{first_rank}-{turn}.json"),
             });
             let naming = |why: io::Error| io::Error::other(format!("{}: {why}", path.display()));
             // Without `read`, opening a named pipe would wait for its reader.
@@ -88,4 +91,14 @@ impl TraceFile {
     pub(super) fn release(&self) {
         let _ = self.file.unlock();
     }
+}
+
+#[test]
+fn later_groups_are_named_after_the_first_rank() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |rank| TraceFile::create(&folder.path().join("job"), rank).unwrap().path;
+    assert_eq!(
+        [2, 0].map(path),
+        ["job.2.json", "job.2-2.json"].map(|name| folder.path().join(name))
+    );
 }

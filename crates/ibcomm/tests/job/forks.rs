@@ -7,6 +7,7 @@ use ibcomm::{Communicator, ErrorKind, Op};
 use rustix::process::{Pid, Signal, WaitOptions, waitpid};
 
 use crate::harness::{Job, assert_fails, await_signal, raise, signal};
+use crate::hosts::exercise;
 use crate::startup::{Port, start};
 
 /// Returns the child, which exits with 0 unless `work` panics.
@@ -22,6 +23,12 @@ fn fork(work: impl FnOnce()) -> Pid {
 fn assert_succeeds(child: Pid) {
     let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
     assert_eq!(status.exit_status(), Some(0));
+}
+
+fn sockets() -> usize {
+    let files = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let targets = files.flat_map(|file| fs::read_link(file.path()));
+    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
 }
 
 #[test]
@@ -54,19 +61,17 @@ fn a_child_is_refused_and_leaves_the_job_alone() {
 }
 
 #[test]
-fn a_child_keeps_no_socket_at_any_stage_of_start_up() {
-    let sockets = || {
-        let files = fs::read_dir("/proc/self/fd").unwrap().flatten();
-        let targets = files.flat_map(|file| fs::read_link(file.path()));
-        targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
-    };
+fn a_child_keeps_no_socket_at_any_stage() {
     let port = Port::reserve();
     for (root, link) in port.roots().iter().zip(["shm", "tcp"]) {
         Job::of(2).set("IBCOMM_ROOT", root).set("IBCOMM_TRANSPORT", link).run_bare(|_| {
             let before = sockets();
             let check =
                 move |stage| assert_succeeds(fork(|| assert_eq!(sockets(), before, "{stage:?}")));
-            start(check).unwrap().close().unwrap();
+            let mut comm = start(check).unwrap();
+            exercise(&mut comm).unwrap();
+            assert_succeeds(fork(|| assert_eq!(sockets(), before, "with links")));
+            comm.close().unwrap();
         });
     }
 }
@@ -74,8 +79,10 @@ fn a_child_keeps_no_socket_at_any_stage_of_start_up() {
 #[test]
 fn calls_are_right_while_another_thread_forks() {
     for link in ["shm", "tcp"] {
+        let before = sockets();
         Job::of(3).set("IBCOMM_TRANSPORT", link).run(|comm| {
-            let forking = thread::spawn(|| (0..30).for_each(|_| assert_succeeds(fork(|| {}))));
+            let check = move |_| assert_succeeds(fork(|| assert_eq!(sockets(), before)));
+            let forking = thread::spawn(move || (0..30).for_each(check));
             let mut is_busy = [1];
             while is_busy == [1] {
                 let mut ones = vec![1_u32; 100_000];

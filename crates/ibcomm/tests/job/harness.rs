@@ -169,15 +169,6 @@ pub fn raise(signal: rustix::process::Signal) {
     rustix::process::kill_process(rustix::process::getpid(), signal).unwrap();
 }
 
-/// Says that a test is skipped, unless `what` was asked for.
-#[allow(dead_code, reason = "for the tests of SDKs")]
-pub fn skip(what: &str, why: impl std::fmt::Display) {
-    let required = env::var("IBCOMM_TEST_REQUIRE").unwrap_or_default().to_lowercase();
-    let is_required = required.split(',').any(|name| [what, "all"].contains(&name.trim()));
-    assert!(!is_required, "{what} was asked for, but {why}");
-    println!("skipped: {why}");
-}
-
 #[track_caller]
 pub fn assert_fails<T>(result: Result<T>, kind: ErrorKind, words: &[&str]) -> Error {
     let Err(error) = result else { panic!("expected {kind:?}, but the call succeeded") };

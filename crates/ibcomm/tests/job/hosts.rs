@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use ibcomm::{Communicator, Op, Result};
+use ibcomm_testing::skip;
 use ibcomm_transport::internal::can_read_own_memory;
 use rustix::process::{
     DumpableBehavior, PTracer, Resource, Rlimit, getrlimit, set_dumpable_behavior, set_ptracer,
@@ -17,7 +18,7 @@ use rustix::process::{
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use self::site::Site;
-use crate::harness::{Job, is_signalled, signal, skip};
+use crate::harness::{Job, is_signalled, signal};
 use crate::startup::{Port, line_up};
 
 /// Long enough to be lent.

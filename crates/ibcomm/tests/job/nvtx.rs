@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use ibcomm::Op;
+use ibcomm_testing::skip;
 
-use crate::harness::{Job, is_rank, skip};
+use crate::harness::{Job, is_rank};
 
 fn build_tool(folder: &Path) -> Result<PathBuf, String> {
     let headers = ibcomm_probe::nvtx(&ibcomm_probe::Environment::current());

@@ -113,6 +113,31 @@ fn an_abort_ends_a_shrink() {
 }
 
 #[test]
+fn an_abort_ends_a_split_that_a_stopped_rank_has_half_made() {
+    Job::of(2).set("IBCOMM_LIVENESS", "none").losing(1).run_bare(|rank| {
+        let handle = Arc::new(Mutex::new(None::<AbortHandle>));
+        let (hooked, mut waits) = (handle.clone(), 0);
+        let hook = move || {
+            let Some(handle) = &*hooked.lock().unwrap() else { return };
+            waits += 1;
+            match rank {
+                // By now the other rank has this one's part of the gather.
+                _ if waits < 20 => {}
+                0 => handle.abort_because("enough"),
+                _ => fall_asleep(rank),
+            }
+        };
+        let mut comm = Communicator::builder().wait_hook(hook).build().unwrap();
+        comm.barrier().unwrap();
+        if rank == 0 {
+            await_signal("drowsy 1");
+        }
+        *handle.lock().unwrap() = Some(comm.abort_handle());
+        assert_fails(comm.duplicate(), ErrorKind::Aborted, &["rank 0", "enough"]);
+    });
+}
+
+#[test]
 fn survivors_go_on_without_the_dead() {
     let cases: [(usize, &[usize]); 5] =
         [(2, &[1]), (3, &[0, 2]), (5, &[1, 2, 3, 4]), (5, &[2, 4]), (8, &[3])];

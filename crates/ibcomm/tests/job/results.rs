@@ -128,6 +128,26 @@ fn reproducible_mode_folds_in_rank_order() {
 }
 
 #[test]
+fn a_rank_that_traps_float_exceptions_gets_none() {
+    #[link(name = "m")]
+    unsafe extern "C" {
+        safe fn feenableexcept(exceptions: libc::c_int) -> libc::c_int;
+    }
+    /// Invalid operation, division by zero and overflow, as Fortran programs often ask for.
+    const TRAPS: libc::c_int = if cfg!(target_arch = "x86_64") { 0b1101 } else { 0b111 };
+    Job::of(3).run_bare(|_| {
+        feenableexcept(TRAPS);
+        let mut comm = Communicator::from_env().unwrap();
+        for len in [0, 1, 3000, 1 << 20] {
+            let mut data = vec![f32::MAX; len];
+            comm.allreduce_in_place(&mut data, Op::Sum).unwrap();
+            assert!(data.iter().all(|sum| sum.to_bits() == f32::INFINITY.to_bits()));
+        }
+        crate::hosts::exercise(&mut comm).and(comm.close()).unwrap();
+    });
+}
+
+#[test]
 fn any_plain_data_is_moved() {
     Job::of(3).run(|comm| {
         let mut pixels = vec![[comm.rank() as u8; 3]; 70_001];

@@ -1,6 +1,7 @@
-//! What a job exposes. A rank plays the stranger itself, and only on sockets that it owns.
+//! What a job exposes. A rank plays the stranger itself, and only on sockets that its job owns.
 
 use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use std::{env, fs, thread};
 
 use ibcomm::{Bootstrap, Communicator, Launch, Rendezvous, Token};
 use ibcomm_bootstrap::internal::handshake::{CHALLENGE_LEN, Dialer};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Protocol, SockAddr, SockRef, Socket, Type};
 
 use crate::harness::{Job, await_signal, is_rank, is_signalled, signal};
@@ -137,6 +139,33 @@ fn strangers_delay_no_call_and_no_new_link() {
             });
         });
     }
+}
+
+#[test]
+fn strangers_leave_a_rank_its_descriptors() {
+    patient_job("tcp").run(|comm| {
+        let mut ports = [listeners().iter().find_map(SockAddr::as_socket).unwrap().port()];
+        comm.broadcast(&mut ports, 0).unwrap();
+        let mut crowds = Vec::new();
+        match comm.rank() {
+            0 => {
+                let few = Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) };
+                setrlimit(Resource::Nofile, few).unwrap();
+                signal("limited");
+            }
+            1 => {
+                await_signal("limited");
+                let door = SocketAddr::from((Ipv4Addr::LOCALHOST, ports[0])).into();
+                crowds.extend((0..CROWD).map(|_| connect(&door)));
+                // Once the last has been challenged, or dropped, all have been accepted.
+                let _ = crowds.last().unwrap().read(&mut [0]);
+                signal("crowded");
+            }
+            _ => {}
+        }
+        await_signal("crowded");
+        exercise(comm).unwrap();
+    });
 }
 
 #[test]

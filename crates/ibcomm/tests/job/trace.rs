@@ -347,7 +347,7 @@ fn a_forked_child_leaves_the_trace_alone() {
 fn calls_on_opencl_memory_have_the_same_steps() {
     use ibcomm::opencl::{Session, ViewMut};
 
-    if !is_rank() && Session::open(0).map_err(|why| crate::harness::skip("opencl", why)).is_err() {
+    if !is_rank() && Session::open(0).map_err(|why| ibcomm_testing::skip("opencl", why)).is_err() {
         return;
     }
     let body = |rank| {

@@ -1,10 +1,9 @@
 //! The builder's methods by name, with values as text.
 
-use std::fmt::Display;
-use std::str::FromStr;
-
-use crate::settings::{ALL_LINKS, parse_duration, parse_size, parse_switch};
-use crate::{Algorithm, Builder, Error, LinkKind, Result};
+use crate::settings::{
+    parse_algorithm, parse_duration, parse_links, parse_plain, parse_size, parse_switch,
+};
+use crate::{Builder, Error, Result};
 
 /// Calls the builder's method `name`. `text` is read as that setting's variable would be.
 pub fn set(builder: Builder, name: &str, text: &str) -> Result<Builder> {
@@ -30,36 +29,23 @@ pub fn refusing(mut builder: Builder, why: Option<Error>) -> Builder {
 
 fn apply(builder: Builder, name: &str, text: &str) -> Result<Builder, String> {
     Ok(match name {
-        "transport" => builder.transport(links(text)?),
+        "transport" => builder.links(parse_links(text)?),
         "interface" => builder.interface(text),
         "hca" => builder.hca(text),
-        "gid_index" => builder.gid_index(plain(text)?),
-        "traffic_class" => builder.traffic_class(plain(text)?),
-        "service_level" => builder.service_level(plain(text)?),
-        "algorithm" if text.eq_ignore_ascii_case("auto") => builder.algorithm(None),
-        "algorithm" => builder.algorithm(plain::<Algorithm>(text)?),
+        "gid_index" => builder.gid_index(parse_plain(text)?),
+        "traffic_class" => builder.traffic_class(parse_plain(text)?),
+        "service_level" => builder.service_level(parse_plain(text)?),
+        "algorithm" => builder.algorithm(parse_algorithm(text)?),
         "chunk_size" => builder.chunk_size(parse_size(text)?),
         "reproducible" => builder.reproducible(parse_switch(text)?),
         "pool_pre_alloc" => builder.pool_pre_alloc(parse_size(text)?),
         "pool_limit" => builder.pool_limit(parse_size(text)?),
         "gpu_work_memory" => builder.gpu_work_memory(parse_size(text)?),
-        "gpu_streams" => builder.gpu_streams(plain(text)?),
+        "gpu_streams" => builder.gpu_streams(parse_plain(text)?),
         "gpu_ipc" => builder.gpu_ipc(parse_switch(text)?),
         "timeout" => builder.timeout(parse_duration(text)?),
         "liveness" => builder.liveness(parse_duration(text)?),
         "trace_file" => builder.trace_file(text),
         _ => return Err("there is no such setting; names are like timeout or chunk_size".into()),
     })
-}
-
-fn plain<T: FromStr<Err: Display>>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|why: T::Err| why.to_string())
-}
-
-fn links(text: &str) -> Result<Vec<LinkKind>, String> {
-    let link = |name: &str| {
-        let known = ALL_LINKS.into_iter().find(|link| link.to_string().eq_ignore_ascii_case(name));
-        known.ok_or_else(|| format!("unknown link {name:?}; expected shm, verbs or tcp"))
-    };
-    text.split([',', ' ']).filter(|name| !name.is_empty()).map(link).collect()
 }

@@ -58,3 +58,34 @@ pub fn a_failure_is_reported_while_the_stream_is_busy<D: Device>() {
         }
     });
 }
+
+/// One thread drives both requests, and only one of them waits for the device.
+pub fn a_busy_stream_is_not_blamed_for_another_communicators_timeout<D: Device>() {
+    Job::of(2).set(WORK_MEMORY, "4M").set_on(0, "IBCOMM_TIMEOUT", "4s").run_bare(|rank| {
+        let device = D::of(rank);
+        signal(&format!("running {rank}"));
+        await_signal(&format!("running {}", 1 - rank));
+        let mut comm = Communicator::from_env().unwrap();
+        let mut other = comm.duplicate().unwrap();
+        let mut array = device.array(&comm, 1000);
+        array.try_call(&mut comm, Flow::Sum, None).unwrap();
+        if rank == 1 {
+            return await_signal("gave up");
+        }
+        let request = other.start_barrier().unwrap();
+        // Its timeout must come first.
+        thread::sleep(Duration::from_secs(2));
+        let abort = comm.abort_handle();
+        let watch = || {
+            // `wait` would drive it on this thread.
+            while !request.test() {
+                thread::sleep(Duration::from_millis(100));
+            }
+            abort.abort();
+        };
+        let _ = while_busy(&device, || array.make(&mut comm, Flow::Sum, Some(&watch)));
+        signal("gave up");
+        let error = assert_fails(request.wait().map_err(Into::into), ErrorKind::Timeout, &[]);
+        assert_eq!(error.rank(), Some(1), "{error}");
+    });
+}

@@ -8,7 +8,10 @@ mod opencl;
 
 use ibcomm::{Communicator, ErrorKind, Op, bf16};
 
-use self::failures::a_failure_is_reported_while_the_stream_is_busy;
+use self::failures::{
+    a_busy_stream_is_not_blamed_for_another_communicators_timeout,
+    a_failure_is_reported_while_the_stream_is_busy,
+};
 use crate::data::{assert_same_bits, reduced, wild};
 use crate::failures::{Arrays, Setup};
 use crate::harness::{Job, assert_fails};
@@ -61,7 +64,7 @@ macro_rules! test_device {
             }
 
             fn exists() -> bool {
-                let skip = |why| crate::harness::skip(stringify!($module), why);
+                let skip = |why| ibcomm_testing::skip(stringify!($module), why);
                 crate::harness::is_rank() || Self::open(0).map_err(skip).is_ok()
             }
         }
@@ -182,6 +185,7 @@ macro_rules! test_device {
             more_sources_than_one_kernel_takes,
             a_rank_that_is_killed_is_named,
             a_failure_is_reported_while_the_stream_is_busy,
+            a_busy_stream_is_not_blamed_for_another_communicators_timeout,
             work_memory_that_cannot_be_had_is_an_error,
         );
     };

@@ -270,6 +270,41 @@ fn a_stopped_rank_fails_the_others_at_the_liveness_limit() {
 }
 
 #[test]
+fn a_stopped_rank_is_noticed_after_all_its_neighbours_have_left() {
+    // Of six ranks, 0 and 3 are no neighbours.
+    Job::of(6).set("IBCOMM_LIVENESS", "3s").losing(3).run_bare(|rank| {
+        let mut comm = Communicator::from_env().unwrap();
+        if rank % 3 != 0 {
+            drop(comm);
+            return signal(&format!("left {rank}"));
+        }
+        [1, 2, 4, 5].iter().for_each(|rank| await_signal(&format!("left {rank}")));
+        comm.sendrecv(&[0], &mut [0], 3 - rank, 3 - rank).unwrap();
+        if rank == 3 {
+            await_signal("received");
+            raise(Signal::STOP);
+        }
+        signal("received");
+        assert_fails(comm.recv(&mut [0], 3), ErrorKind::PeerFailed, &["rank 3", "IBCOMM_LIVENESS"]);
+    });
+}
+
+#[test]
+fn messages_that_keep_moving_do_not_hide_a_mismatch() {
+    Job::of(2).run_bare(|rank| {
+        let (mut comm, peer) = (Communicator::from_env().unwrap(), 1 - rank);
+        // Both only receive, so no data shows that they differ.
+        let request = comm.start_broadcast(vec![0], peer).unwrap();
+        while comm.sendrecv(&[0], &mut [0], peer, peer).is_ok() {}
+        assert_fails(
+            request.wait().map_err(Into::into),
+            ErrorKind::Mismatch,
+            &["root 0", "root 1"],
+        );
+    });
+}
+
+#[test]
 fn a_late_rank_fails_the_others_at_the_timeout() {
     Job::of(2).set_on(0, "IBCOMM_TIMEOUT", "3s").run_bare(|rank| {
         if rank == 0 {

@@ -5,10 +5,11 @@ use std::process::Command;
 use std::{fs, thread};
 
 use ibcomm::{Communicator, ErrorKind};
+use ibcomm_testing::skip;
 
 use super::exercise;
 use super::site::Site;
-use crate::harness::{Job, assert_fails, await_signal, is_rank, signal, skip};
+use crate::harness::{Job, assert_fails, await_signal, is_rank, signal};
 use crate::startup::{Stage, has_met, start};
 use crate::strangers::listening_on;
 

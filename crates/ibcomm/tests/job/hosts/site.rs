@@ -1,9 +1,10 @@
 //! Hosts made of namespaces, on a network of their own. They end with the test.
 
+use ibcomm_testing::skip;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
-use crate::harness::{Job, is_rank, skip};
+use crate::harness::{Job, is_rank};
 
 /// Shell functions for a host's script.
 const TOOLS: &str = r#"

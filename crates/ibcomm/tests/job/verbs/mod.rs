@@ -5,9 +5,10 @@ mod driver;
 mod faults;
 
 use ibcomm::{Communicator, ErrorKind, LinkKind, Op, bf16};
+use ibcomm_testing::skip;
 
 use crate::failures::{Setup, test_setup};
-use crate::harness::{Job, assert_fails, is_rank, skip};
+use crate::harness::{Job, assert_fails, is_rank};
 use crate::matrix::{self, each_algorithm, every_call, peers};
 use crate::memory::Host;
 
