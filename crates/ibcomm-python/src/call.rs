@@ -95,7 +95,7 @@ fn operands(
     arguments: [Argument<'_, '_>; 2],
     rank: usize,
 ) -> Result<(Element, [Place; 2], [Option<Export>; 2])> {
-    let is_written = writes_output(task, rank);
+    let is_written = writes_output(task, rank, arguments[1].is_none());
     let alone = |argument| {
         let Array { element, place, export } = Array::read("the data", argument, is_written, None)?;
         Ok((element, [place.clone(), place], [Some(export), None]))
@@ -118,11 +118,12 @@ fn operands(
     }
 }
 
-fn writes_output(task: Task<'_>, rank: usize) -> bool {
+fn writes_output(task: Task<'_>, rank: usize, is_in_place: bool) -> bool {
     use Operation::*;
     match task {
         Task::Collective(Reduce(_, root) | Gather(root), _) => root == rank,
         Task::Collective(Broadcast(root), _) => root != rank,
+        Task::Collective(Scatter(root), _) => root != rank || !is_in_place,
         Task::Collective(..) => true,
         Task::Messages { from, .. } => from.is_some(),
     }

@@ -164,7 +164,10 @@ impl Engine {
 
     fn shrink(&self, py: Python<'_>) -> Result<(Self, Vec<usize>)> {
         interruptibly(py, Some(&self.abort), || {
-            let comm = self.comm.take()?.take().ok_or_else(closed)?;
+            let mut turn = self.comm.take()?;
+            // A shrink forgets earlier aborts, so it would ignore one from the wait for this turn.
+            let comm = turn.take_if(|_| !wait::is_interrupted()).ok_or_else(closed)?;
+            drop(turn);
             Ok(comm.shrink().map(|(comm, survivors)| (Self::around(comm), survivors))?)
         })
     }

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::engine::Engine;
-use crate::error::Result;
+use crate::error::{Failure, Result};
 use crate::wait::{Turns, interruptibly, is_in_handler};
 
 /// A call's arrays. Any thread may drop them, since pyo3 then leaves their release to the next
@@ -21,7 +21,8 @@ pub type Kept = Py<PyCapsule>;
 
 struct State {
     running: Option<ibcomm::Request<Kept>>,
-    outcome: ibcomm::Result<()>,
+    /// There is none if a wait has panicked.
+    outcome: Option<ibcomm::Result<()>>,
 }
 
 /// A call that goes on in the background, to its end even if this is dropped.
@@ -36,12 +37,12 @@ pub struct Request {
 
 impl Request {
     pub fn new(running: ibcomm::Request<Kept>, engine: Py<Engine>) -> Self {
-        let state = Turns::new(State { running: Some(running), outcome: Ok(()) });
+        let state = Turns::new(State { running: Some(running), outcome: None });
         Self { state, has_ended: AtomicBool::new(false), watchers: Arc::default(), engine }
     }
 
     fn end(&self, state: &mut State, outcome: std::result::Result<Kept, RequestError<Kept>>) {
-        *state = State { running: None, outcome: outcome.map(drop).map_err(Into::into) };
+        *state = State { running: None, outcome: Some(outcome.map(drop).map_err(Into::into)) };
         self.has_ended.store(true, Release);
         self.watchers.wake_by_ref();
     }
@@ -52,7 +53,7 @@ impl Request {
     fn test(&self, py: Python<'_>) -> bool {
         let look = || {
             let Some(state) = self.state.if_free() else { return };
-            if state.running.as_ref().is_some_and(ibcomm::Request::test) {
+            if state.running.as_ref().is_none_or(ibcomm::Request::test) {
                 self.has_ended.store(true, Release);
             }
         };
@@ -68,7 +69,10 @@ impl Request {
             if let Some(running) = state.running.take() {
                 self.end(&mut state, running.wait());
             }
-            Ok(state.outcome.clone()?)
+            Ok(state
+                .outcome
+                .clone()
+                .ok_or_else(|| Failure::invalid("an earlier wait panicked"))??)
         })
     }
 

@@ -34,6 +34,14 @@ pub fn is_in_handler() -> bool {
     IS_IN_HANDLER.get()
 }
 
+/// Whether a signal handler has raised during this wait.
+pub fn is_interrupted() -> bool {
+    let wait = WAIT.take();
+    let has_raised = wait.as_ref().is_some_and(|wait| wait.raised.is_some());
+    WAIT.set(wait);
+    has_raised
+}
+
 /// Runs `work` without the GIL. If a signal handler raises meanwhile, it aborts the communicator,
 /// and returns that exception once `work` has ended.
 #[inline]

@@ -68,6 +68,9 @@ def test_a_read_only_array_serves_wherever_nothing_writes_to_it(comm, wrap):
     assert_equal(output, [3, 3] if comm.rank == 0 else [2, 2])
     comm.broadcast(constant if comm.rank == 0 else output, root=0)
     assert comm.rank == 0 or list(output) == [1, 1]
+    output[:] = 0
+    comm.scatter(constant if comm.rank == 0 else output[1:], root=0)
+    assert comm.rank == 0 or output[1] == 1
 
 
 @ranks(2)

@@ -228,6 +228,13 @@ def test_settings_are_keywords(comm):
     assert comm.link_to(1 - comm.rank) == "tcp"
 
 
+def test_a_keyword_may_undo_its_variable_and_an_empty_one_does_not(monkeypatch):
+    monkeypatch.setenv("IBCOMM_TRANSPORT", "smoke")
+    ibcomm.Communicator.from_env(transport="Auto", timeout=" ").close()
+    with refused("IBCOMM_TRANSPORT=.smoke"):
+        ibcomm.Communicator.from_env(transport="")
+
+
 def test_bad_settings_are_named(monkeypatch):
     for name, value in [("timeout", -1), ("transport", "smoke"), ("gid_index", 256)]:
         with refused(f"{name}=.{value}"):

@@ -250,6 +250,36 @@ def test_work_goes_on_in_the_background(rank):
 
 
 @torch_ranks(2)
+def test_a_callback_may_wait_for_other_futures(rank):
+    turn = torch.zeros(1)
+    if rank == 1:
+        dist.recv(turn, 0)
+    first, later = (dist.all_reduce(torch.ones(1), async_op=True).get_future() for _ in range(2))
+    chained = first.then(lambda _: later.wait()[0].item())
+    if rank == 0:
+        dist.send(turn, 1)
+    assert chained.wait() == 2
+
+
+@torch_ranks(2)
+def test_a_callback_that_receives_does_not_block(rank):
+    def callback(_):
+        receipt = dist.irecv(torch.zeros(1), 1, tag=1).get_future()
+        dist.send(torch.ones(1), 1, tag=1)
+        return receipt.wait()[0].item()
+
+    turn = torch.zeros(1)
+    if rank == 0:
+        chained = dist.irecv(torch.zeros(1), 1).get_future().then(callback)
+        dist.send(turn, 1)
+        assert chained.wait() == 1
+    else:
+        for tag in (0, 1):
+            dist.recv(turn, 0, tag=tag)
+            dist.send(turn, 0, tag=tag)
+
+
+@torch_ranks(2)
 def test_a_barrier_follows_work_that_nobody_waits_for(rank):
     parts = [torch.zeros(1 << 16) for _ in range(2)]
     dist.all_gather(parts, torch.full([1 << 16], rank + 1.0), async_op=True)

@@ -7,6 +7,7 @@
 With PyTorch, `torch.distributed.init_process_group("ibcomm")` needs no import.
 """
 
+from ._calls import Op
 from ._communicator import Communicator
 from ._errors import (
     DeviceError,
@@ -19,6 +20,7 @@ from ._errors import (
 )
 from ._native import VERSION as _VERSION
 from ._request import Request
+from ._settings import Settings
 
 __version__: str = _VERSION
 
@@ -28,11 +30,14 @@ __all__ = [
     "Error",
     "InvalidArgumentError",
     "MismatchError",
+    "Op",
     "PeerError",
     "Request",
+    "Settings",
     "TransportError",
     "UnsupportedError",
 ]
 
 for _name in __all__:
-    globals()[_name].__module__ = __name__
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
     Array: TypeAlias = SupportsDLPack | ReadableBuffer
     Counts: TypeAlias = Iterable[SupportsIndex] | None
-    Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"]
+
+Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg", "and", "or", "xor"]
 
 
 class Calls:

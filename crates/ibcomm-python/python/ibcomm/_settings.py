@@ -27,12 +27,13 @@ class Settings(TypedDict, total=False):
 
 
 def as_text(settings: Mapping[str, object]) -> list[tuple[str, str]]:
-    """Each setting as its variable would have it. None leaves it to the variable."""
+    """Each setting as its variable would have it. None or "" leaves it to the variable."""
     for name in settings:
         if name not in Settings.__annotations__:
             known = ", ".join(Settings.__annotations__)
             raise TypeError(f"there is no setting {name!r}; there are {known}")
-    return [(name, _text(value)) for name, value in settings.items() if value is not None]
+    texts = [(name, _text(value)) for name, value in settings.items() if value is not None]
+    return [(name, text) for name, text in texts if text.strip()]
 
 
 def _text(value: object) -> str:
