@@ -1,7 +1,8 @@
 //! What the whole process shares, from the first call to `MPI_Finalize`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::panic::catch_unwind;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,7 +40,8 @@ static PASSED: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static IS_STARTING: Cell<bool> = const { Cell::new(false) };
-    static BEING_FREED: Cell<Handle> = const { Cell::new(Handle::UNSET) };
+    /// A callback of one may free another. It has no destructor, so it works during exit too.
+    static BEING_FREED: RefCell<ManuallyDrop<Vec<Handle>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 /// The call's result, or `None` if it is the MPI's to make.
@@ -50,8 +52,9 @@ thread_local! {
 pub unsafe fn serve(comm: Handle, call: Call) -> Option<c_int> {
     // SAFETY: the caller's promise.
     let outcome = catch_unwind(|| unsafe {
-        let process =
-            Process::get().filter(|_| comm != HEADER.comm_null && comm != BEING_FREED.get())?;
+        let process = Process::get().filter(|_| {
+            comm != HEADER.comm_null && !BEING_FREED.with_borrow(|all| all.contains(&comm))
+        })?;
         match Attribute::of(process, comm) {
             Ok(attribute) => Attribute::serve(attribute, process, comm, call),
             Err(code) => Some(Err(Fault::Raised(code))),
@@ -88,13 +91,17 @@ pub fn starting<T>(work: impl FnOnce() -> T) -> T {
 /// Runs `free`, during which the program's callbacks may still make calls on `comm`. Those go to the
 /// MPI: an attribute that was attached now would outlive `comm`, and pass to its handle's next owner.
 pub fn freeing(comm: Handle, free: impl FnOnce() -> c_int) -> c_int {
-    struct Reset(Handle);
+    struct Reset;
     impl Drop for Reset {
         fn drop(&mut self) {
-            BEING_FREED.set(self.0);
+            BEING_FREED.with_borrow_mut(|all| {
+                all.pop();
+                all.shrink_to_fit();
+            });
         }
     }
-    let _reset = Reset(BEING_FREED.replace(comm));
+    BEING_FREED.with_borrow_mut(|all| all.push(comm));
+    let _reset = Reset;
     free()
 }
 

@@ -38,6 +38,18 @@ static int reduce_once_more(MPI_Comm comm, int key, void *value, void *state) {
   return MPI_SUCCESS;
 }
 
+static MPI_Comm outer, inner;
+
+static int free_inner(MPI_Comm comm, int key, void *value, void *state) {
+  (void)comm, (void)key, (void)value, (void)state;
+  return MPI_Comm_free(&inner);
+}
+
+static int reduce_on_outer(MPI_Comm comm, int key, void *value, void *state) {
+  (void)comm;
+  return reduce_once_more(outer, key, value, state);
+}
+
 static void attach(MPI_Comm comm, MPI_Comm_copy_attr_function *on_copy, MPI_Comm_delete_attr_function *on_delete) {
   int key;
   MPI_Comm_create_keyval(on_copy, on_delete, &key, NULL);
@@ -67,6 +79,10 @@ void lifetimes(void) {
   MPI_Comm_free(&comms[0]);
   MPI_Comm_split(WORLD, rank, 0, &comms[0]);
   CHECK(!is_served(comms[0]));
+  MPI_Comm_free(&comms[0]);
+
+  attach(outer = comms[0] = duplicate(), MPI_COMM_NULL_COPY_FN, free_inner);
+  attach(inner = duplicate(), MPI_COMM_NULL_COPY_FN, reduce_on_outer);
   MPI_Comm_free(&comms[0]);
 
   for (int i = 0; i < 4; i++) CHECK(is_served(comms[i] = duplicate()) == (i < 3));
