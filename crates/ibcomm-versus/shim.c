@@ -36,6 +36,13 @@ void peer_allreduce(const float *in, float *out, int count) {
   PMPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
 }
 
+// These reach the drop-in, if that is preloaded.
+void drop_in_barrier(void) { MPI_Barrier(MPI_COMM_WORLD); }
+
+void drop_in_allreduce(const float *in, float *out, int count) {
+  MPI_Allreduce(in, out, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+}
+
 void peer_broadcast(float *data, int count, int root) {
   PMPI_Bcast(data, count, MPI_FLOAT, root, MPI_COMM_WORLD);
 }

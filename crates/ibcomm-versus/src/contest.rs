@@ -20,6 +20,8 @@ const BATCH_SECONDS: f64 = 0.003;
 pub enum Way {
     /// The MPI library, on f32 slices
     Peer,
+    /// The drop-in, which must be preloaded, on the same slices
+    DropIn,
     /// ibcomm, on the same slices
     Slices,
     /// ibcomm, on f32 in its own buffers
@@ -90,7 +92,8 @@ impl Contest {
 
     /// Makes `calls` calls, and returns when this rank began and ended each timed stretch.
     fn spans<T: Float>(&mut self, way: Way, bytes: usize, calls: usize) -> Result<Vec<[f64; 2]>> {
-        let Self { peer, comm, .. } = self;
+        let peer = if way == Way::DropIn { self.peer.through_drop_in() } else { self.peer };
+        let (comm, is_mpi) = (&mut self.comm, matches!(way, Way::Peer | Way::DropIn));
         let shape = Shape::new(self.collective, peer.rank, peer.size, bytes / size_of::<T>());
         let [input, output] = match way {
             Way::Buffers => self.buffers.each_mut().map(|it| cast_slice_mut::<_, T>(&mut it[..])),
@@ -99,7 +102,7 @@ impl Contest {
         let (input, output) = (&mut input[..shape.lens.0], &mut output[..shape.lens.1]);
         // Each library waits in its own way, which matters where ranks outnumber cores.
         let meet = |comm: &mut Communicator| {
-            if way == Way::Peer {
+            if is_mpi {
                 (peer.barrier)();
                 return Ok(());
             }
@@ -118,7 +121,7 @@ impl Contest {
                 if call > 0 {
                     shape.refill(&ramp, input, output, round);
                 }
-                if way == Way::Peer {
+                if is_mpi {
                     let (input, output) = (bytemuck::cast_slice(input), cast_slice_mut(output));
                     peer.call(&shape, input, output, shape.root(round));
                 } else {

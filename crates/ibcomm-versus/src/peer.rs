@@ -30,6 +30,7 @@ pub struct Peer {
     allgather: Exchange<f32>,
     alltoall: Exchange<f32>,
     gather_bytes: Exchange<u8>,
+    drop_in: (extern "C" fn(), Exchange<f32>),
 }
 
 impl Peer {
@@ -55,8 +56,14 @@ impl Peer {
                 allgather: *shim.get(b"peer_allgather")?,
                 alltoall: *shim.get(b"peer_alltoall")?,
                 gather_bytes: *shim.get(b"peer_gather_bytes")?,
+                drop_in: (*shim.get(b"drop_in_barrier")?, *shim.get(b"drop_in_allreduce")?),
             })
         }
+    }
+
+    /// The same, with barriers and allreduces made as a program would make them.
+    pub fn through_drop_in(self) -> Self {
+        Self { barrier: self.drop_in.0, allreduce: self.drop_in.1, ..self }
     }
 
     #[inline]

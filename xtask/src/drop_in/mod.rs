@@ -52,13 +52,16 @@ pub fn run(args: &Args) -> Result<()> {
                 (None, Some(name)) => peers::choose(&[*name])?.swap_remove(0).variables,
                 (None, None) => Vec::new(),
             };
-            build(&variables, *verbs)
+            let library = process::quote(build(&variables, *verbs)?);
+            println!("To use it:\n  mpirun -n 2 env LD_PRELOAD={library} PROGRAM");
+            Ok(())
         }
         Action::Check { peer } => check(&peers::choose(peer)?),
     }
 }
 
-fn build(variables: &[(&str, OsString)], with_verbs: bool) -> Result<()> {
+/// Builds it in release for the MPI that `variables` choose.
+pub fn build(variables: &[(&str, OsString)], with_verbs: bool) -> Result<PathBuf> {
     let set = |env: Environment, (name, value): &(&str, OsString)| env.with(name, value);
     let machine = Machine::probe(variables.iter().fold(Environment::current(), set));
     let mpi = machine.mpi.as_ref().map_err(|error| anyhow!("{error}"))?;
@@ -70,9 +73,7 @@ fn build(variables: &[(&str, OsString)], with_verbs: bool) -> Result<()> {
         machine.hand_over(cargo.args(["--features", "verbs"]), &[Feature::Verbs])?;
     }
     process::run(&mut cargo)?;
-    let library = keep("release", &folders::output(&format!("drop-in/{}", folder_name(mpi)))?)?;
-    println!("To use it:\n  mpirun -n 2 env LD_PRELOAD={} PROGRAM", process::quote(library));
-    Ok(())
+    keep("release", &folders::output(&format!("drop-in/{}", folder_name(mpi)))?)
 }
 
 fn folder_name(mpi: &Mpi) -> String {

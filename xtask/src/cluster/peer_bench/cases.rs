@@ -26,6 +26,8 @@ pub enum Case {
     /// bf16 and f16 allreduce on 2 ranks, against ibcomm's f32
     Halves2,
     Halves4,
+    /// MPI_Allreduce on 2 ranks, with the drop-in and without. Only when it is named
+    DropIn,
     /// 8 ranks, from the first one's launch to the end of a first allreduce
     StartUp,
 }
@@ -75,6 +77,7 @@ impl Case {
         let is_open_mpi_only =
             matches!(self, Self::Tcp | Self::Ranks3 | Self::Ranks4 | Self::Ranks8);
         self != Self::StartUp
+            && (self, peer) != (Self::DropIn, Name::Ucc)
             && (!is_open_mpi_only || matches!(peer, Name::Openmpi4 | Name::Openmpi5))
     }
 
@@ -89,6 +92,7 @@ impl Case {
                 way("slices", "allreduce of slices", Some(1.5), Some(0.9)),
                 way("buffers", "allreduce of Buffers", Some(2.0), Some(1.1)),
             ],
+            Self::DropIn => vec![way("drop-in", "the drop-in", Some(1.5), Some(0.9))],
             Self::Tcp => vec![way("slices", "allreduce over TCP", Some(1.25), None)],
             Self::Ranks3 | Self::Ranks4 | Self::Ranks8 => {
                 vec![way("slices", "allreduce on 2 cores", Some(1.5), None)]

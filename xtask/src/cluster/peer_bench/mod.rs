@@ -5,6 +5,7 @@ mod chart;
 pub mod peers;
 mod report;
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,7 +18,7 @@ use self::cases::{Case, START_UP_RANKS};
 use self::peers::{Name, Peer};
 use self::report::{Report, Row, Samples};
 use crate::process::{self, Job};
-use crate::{folders, interrupt};
+use crate::{drop_in, folders, interrupt};
 
 /// The table in `docs/performance.md` lies between these.
 const MARKS: [&str; 2] = ["<!-- bench-peers -->\n", "<!-- /bench-peers -->"];
@@ -27,7 +28,7 @@ pub struct Args {
     /// The peers to meet [default: all that are installed]
     #[arg(long, short, value_delimiter = ',', ignore_case = true)]
     peer: Vec<Name>,
-    /// What to measure [default: everything]
+    /// What to measure [default: everything but the drop-in]
     #[arg(long, short, value_delimiter = ',', ignore_case = true)]
     case: Vec<Case>,
     /// How many times to start the ranks. Each figure is the median over these
@@ -60,7 +61,8 @@ struct Pairing<'a> {
 
 pub fn run(args: &Args) -> Result<()> {
     let peers = peers::choose(&args.peer)?;
-    let is_chosen = |case: &Case| args.case.is_empty() || args.case.contains(case);
+    let is_chosen =
+        |case: &Case| (args.case.is_empty() && *case != Case::DropIn) || args.case.contains(case);
     let mut pairings = Vec::new();
     for case in Case::value_variants().iter().copied().filter(is_chosen) {
         let rivals = peers.iter().filter(|peer| case.applies_to(peer.name));
@@ -72,6 +74,9 @@ pub fn run(args: &Args) -> Result<()> {
 
     let folder = folders::output("peers")?;
     let program = build(&peers, &folder)?;
+    for Pairing { peer, .. } in pairings.iter().filter(|pairing| pairing.case == Case::DropIn) {
+        fs::copy(drop_in::build(&peer.variables, false)?, drop_in_library(&folder, peer))?;
+    }
     let _deferred = interrupt::defer();
     let scratch = tempfile::tempdir()?;
     let (mut start_ups, mut failures, started) = (Vec::new(), 0, Instant::now());
@@ -128,12 +133,21 @@ fn shim(folder: &Path, peer: &Peer) -> PathBuf {
     folder.join(peer.name.as_str()).with_extension("so")
 }
 
+fn drop_in_library(folder: &Path, peer: &Peer) -> PathBuf {
+    folder.join(format!("drop-in-{}.so", peer.name.as_str()))
+}
+
 impl Pairing<'_> {
     fn command(&self, program: &Path, folder: &Path, scratch: &Path, sizes: &[u64]) -> Command {
         let Self { case, peer, .. } = *self;
         let mut ways = vec![if case.is_against_f32() { "slices" } else { "peer" }];
         ways.extend(case.ways().iter().map(|way| way.name));
         let mut mpirun = peer.launcher(case.ranks(), scratch);
+        if case == Case::DropIn {
+            let mut preload = OsString::from("LD_PRELOAD=");
+            preload.push(drop_in_library(folder, peer));
+            mpirun.arg("env").arg(preload).arg("IBCOMM_LOG=ibcomm_pmpi=info");
+        }
         mpirun.arg(program).args(["time", "--shim"]).arg(shim(folder, peer));
         mpirun.args(["--vendor", peer.mpi.vendor().unwrap_or_default()]);
         mpirun.args((peer.name == Name::Ucc).then_some("--ucc"));
@@ -147,8 +161,11 @@ impl Pairing<'_> {
 
     fn measure(&mut self, command: Command, is_verbose: bool) -> Result<()> {
         let (line, started) = (process::shell_line(&command), Instant::now());
+        let mut is_served = false;
         let status = process::stream(command, |line| {
-            if self.samples.add(&line).is_none() {
+            if line.contains("and passed 0 to the MPI") {
+                is_served = !line.contains("served 0 calls");
+            } else if self.samples.add(&line).is_none() {
                 eprintln!("{line}");
             }
         })?;
@@ -156,6 +173,7 @@ impl Pairing<'_> {
             println!("$ {line}\n  took {:.1} s", started.elapsed().as_secs_f64());
         }
         ensure!(status.success(), "`{line}` failed ({status})");
+        ensure!(is_served == (self.case == Case::DropIn), "the drop-in did not serve every call");
         Ok(())
     }
 
