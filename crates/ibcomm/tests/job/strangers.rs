@@ -143,20 +143,23 @@ fn strangers_delay_no_call_and_no_new_link() {
 
 #[test]
 fn strangers_leave_a_rank_its_descriptors() {
+    const FREE: usize = 40;
     patient_job("tcp").run(|comm| {
         let mut ports = [listeners().iter().find_map(SockAddr::as_socket).unwrap().port()];
         comm.broadcast(&mut ports, 0).unwrap();
         let mut crowds = Vec::new();
         match comm.rank() {
             0 => {
-                let few = Rlimit { current: Some(64), ..getrlimit(Resource::Nofile) };
+                let open = fs::read_dir("/proc/self/fd").unwrap().count() - 1;
+                let few =
+                    Rlimit { current: Some((open + FREE) as u64), ..getrlimit(Resource::Nofile) };
                 setrlimit(Resource::Nofile, few).unwrap();
                 signal("limited");
             }
             1 => {
                 await_signal("limited");
                 let door = SocketAddr::from((Ipv4Addr::LOCALHOST, ports[0])).into();
-                crowds.extend((0..CROWD).map(|_| connect(&door)));
+                crowds.extend((0..FREE).map(|_| connect(&door)));
                 // Once the last has been challenged, or dropped, all have been accepted.
                 let _ = crowds.last().unwrap().read(&mut [0]);
                 signal("crowded");
