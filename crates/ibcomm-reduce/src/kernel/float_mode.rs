@@ -91,14 +91,3 @@ mod register {
         unsafe { asm!("msr fpcr, {}", in(reg) mode, options(nostack)) };
     }
 }
-
-#[test]
-fn work_runs_in_the_standard_mode_and_leaves_the_callers() {
-    let flushing =
-        register::STANDARD | if cfg!(target_arch = "x86_64") { 1 << 15 } else { 1 << 24 };
-    register::write(flushing);
-    let half = in_standard_float_mode(|| (black_box(f32::MIN_POSITIVE) / 2.0).to_bits());
-    let after = register::read();
-    register::write(register::STANDARD);
-    assert_eq!((half, after & register::CONTROLS), (1 << 22, flushing));
-}

@@ -59,7 +59,7 @@ pub const MODES: [u64; 8] = [0x1F80, 0x9FC0, 0x9F80, 0x1FC0, 0x3F80, 0x5F80, 0x7
 pub const MODES: [u64; 7] = [0, 1 << 24, 1 << 25, 1 << 26, 1 << 22, 2 << 22, 3 << 22];
 
 /// Sets the thread's mode and returns the one before. No float arithmetic may run in an odd mode.
-fn swap_mode(mode: u64) -> u64 {
+pub fn swap_mode(mode: u64) -> u64 {
     let mut before = 0_u64;
     #[cfg(target_arch = "x86_64")]
     // SAFETY: both addresses are of live integers, and the caller puts the standard mode back.

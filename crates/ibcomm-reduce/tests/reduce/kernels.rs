@@ -1,13 +1,17 @@
 //! Each form that the CPU has equals the scalar reference, bit for bit.
 
+use std::hint::black_box;
+
 use bytemuck::cast_slice;
-use ibcomm_reduce::internal::{Kernel, copy_streaming_with, reference, streaming_threshold};
+use ibcomm_reduce::internal::{
+    Kernel, copy_streaming_with, in_standard_float_mode, reference, streaming_threshold,
+};
 use ibcomm_reduce::{DataType, Op, bf16, f16, instruction_set};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::harness::{Case, Guarded, MODES, Operand, forms, pairs};
+use crate::harness::{Case, Guarded, MODES, Operand, forms, pairs, swap_mode};
 
 fn any_case(data_type: DataType, op: Op) -> impl Strategy<Value = Case> {
     let offset = || prop_oneof![0..64_usize, (0..8_usize).prop_map(|words| words * 8)];
@@ -92,6 +96,16 @@ fn every_float_operation_in_every_mode() {
             Case { mode, ..Case::plain(data_type, op, 3) }.check_samples(&forms, 3, 3);
             Case { mode, ..Case::plain(data_type, op, 3) }.check_samples(&forms, 1031, 4);
         }
+    }
+}
+
+#[test]
+fn other_arithmetic_can_ignore_the_mode_too() {
+    let work = || [black_box(f32::MIN_POSITIVE) / 2.0, black_box(1.0) / 3.0].map(f32::to_bits);
+    for mode in MODES {
+        let usual = swap_mode(mode);
+        let bits = in_standard_float_mode(work);
+        assert_eq!((swap_mode(usual), bits), (mode, [1 << 22, 0x3EAA_AAAB]));
     }
 }
 
