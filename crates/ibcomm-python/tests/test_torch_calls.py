@@ -280,6 +280,15 @@ def test_a_callback_that_receives_does_not_block(rank):
 
 
 @torch_ranks(2)
+def test_calls_that_share_an_output_deliver_in_their_order(rank):
+    parts = [torch.zeros(1 << 16) for _ in range(2)]
+    inputs = [torch.full([1 << 16], float(turn)) for turn in range(20)]
+    works = [dist.all_gather(parts, data, async_op=True) for data in inputs]
+    assert all(work.wait() for work in reversed(works))
+    assert torch.cat(parts).unique().tolist() == [19]
+
+
+@torch_ranks(2)
 def test_a_barrier_follows_work_that_nobody_waits_for(rank):
     parts = [torch.zeros(1 << 16) for _ in range(2)]
     dist.all_gather(parts, torch.full([1 << 16], rank + 1.0), async_op=True)

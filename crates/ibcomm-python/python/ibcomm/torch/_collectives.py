@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from .._errors import UnsupportedError, timed_out
 from .._native import Engine
+from ._completer import Completer
+from ._deliveries import Deliveries
 from ._sparse import sum_sparse
 from ._staging import Outputs, is_plain, joined, readable
-from ._work import Completer, Work, end_within
+from ._work import Work, end_within
 
 # A call's name and arguments, for the engine.
 Call = tuple[str, *tuple[object, ...]]
@@ -64,7 +66,7 @@ class Collectives(dist.ProcessGroup):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine.rank, engine.size)
         self._engine, self._completer = engine, Completer()
-        self._delivering: set[Work] = set()
+        self._deliveries = Deliveries()
         self._batch: list[Work] | None = None
 
     def _run(self, calls: list[Call], outputs: Outputs, opts: Any) -> Work:
@@ -75,14 +77,15 @@ class Collectives(dist.ProcessGroup):
                 outputs.deliver()
             return self._ended(outputs.tensors)
         requests = [self._engine.start(*call) for call in calls]
-        finish = outputs.deliver_for_any_stream if outputs.copies else None
+        finish: Callable[[], None] | None = (
+            outputs.deliver_for_any_stream if outputs.copies else None
+        )
+        if finish is not None and calls[0][0] != "recv":
+            finish = self._deliveries.add(requests, finish)
         work = Work(requests, outputs.tensors, self._completer, finish)
         if finish is not None:
-            # The results must arrive even if nobody waits, and before a later barrier ends.
-            future = work.get_future()
-            if calls[0][0] != "recv":
-                self._delivering.add(work)
-                future.add_done_callback(lambda _: self._delivering.discard(work))
+            # The results must arrive even if nobody waits.
+            work.get_future()
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -248,12 +251,7 @@ class Collectives(dist.ProcessGroup):
         return self._run([call], outputs, opts)
 
     def barrier(self, opts: Any = None) -> Work:
-        earlier = self._delivering.copy()
-
-        def finish() -> None:
-            for work in earlier:
-                work.wait()
-
+        finish = self._deliveries.so_far()
         limit = getattr(opts, "timeout", opts)
         limit = limit if limit is not None and limit.total_seconds() > 0 else None
         is_blocking = not getattr(opts, "asyncOp", True)

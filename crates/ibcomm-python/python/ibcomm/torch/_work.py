@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from .._errors import Error, make
-from .._native import Endings, Request
+from .._native import Request
+from ._completer import Completer
 
 _POLL_PERIOD = 0.0002
-_STOP = 0
 
 
 def end_within(requests: list[Request], limit: timedelta) -> bool:
@@ -27,53 +24,6 @@ def end_within(requests: list[Request], limit: timedelta) -> bool:
             return False
         time.sleep(_POLL_PERIOD)
     return True
-
-
-class Completer:
-    """Threads that act on the ends of calls. The library's own threads never take the GIL."""
-
-    def __init__(self) -> None:
-        self._endings = Endings()
-        self._keys = itertools.count(_STOP + 1)
-        self._actions: dict[int, Callable[[], None]] = {}
-        self._threads: list[threading.Thread] = []
-        # How many threads are free, besides the one that will take the next ending.
-        self._spares = threading.Semaphore(0)
-        self._add_thread()
-
-    def after(self, requests: list[Request], action: Callable[[], None]) -> None:
-        """Runs `action` once all have ended: at once if they have."""
-        for place, request in enumerate(requests):
-            if not request.test():
-                key, rest = next(self._keys), requests[place + 1 :]
-                self._actions[key] = partial(self.after, rest, action)
-                request.watch(self._endings, key)
-                return
-        action()
-
-    def _add_thread(self) -> None:
-        thread = threading.Thread(target=self._run, name="ibcomm-futures", daemon=True)
-        thread.start()
-        self._threads.append(thread)
-
-    def _run(self) -> None:
-        while (key := self._endings.next()) != _STOP:
-            # A callback may wait for another future, so a thread must stay free to complete that.
-            if not self._spares.acquire(blocking=False):
-                # Python starts no thread while it exits.
-                with suppress(RuntimeError):
-                    self._add_thread()
-            self._actions.pop(key)()
-            self._spares.release()
-        self._endings.post(_STOP)
-
-    def stop(self) -> None:
-        """Call it once all requests have ended."""
-        if any(thread.is_alive() for thread in self._threads):
-            self._endings.post(_STOP)
-            if threading.current_thread() not in self._threads:
-                for thread in self._threads:
-                    thread.join()
 
 
 class Work(dist.Work):
