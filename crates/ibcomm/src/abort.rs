@@ -28,7 +28,8 @@ impl AbortHandle {
 
     /// Makes the calls that are under way, and all later ones, fail as
     /// [`Aborted`](crate::ErrorKind::Aborted), unless the communicator has failed already. It also
-    /// ends a `shrink` on this rank. It does not wait for any of that.
+    /// ends a `split` or a `shrink` on this rank, and fails what that was making. It does not wait
+    /// for any of that.
     ///
     /// It does nothing once the communicator is gone, and nothing to those that were made from it.
     pub fn abort(&self) {

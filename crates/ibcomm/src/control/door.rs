@@ -33,10 +33,12 @@ const CONNECTIONS_PER_PEER: usize = 4;
 /// How often, and how many times, to try to accept before doing something about it.
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 const RETRIES: usize = 100;
-/// Once unproven connections hold this part of the process's descriptors, a listener keeps only a
-/// few of its own.
-const STRANGERS_SHARE: u64 = 8;
+/// Once unproven connections hold this part of the process's descriptors, a listener that has more
+/// than a few drops one for each that it accepts.
+const UNPROVEN_SHARE: u64 = 8;
 const LEAST_ROOM: usize = 4;
+/// Those that have been silent for so long keep only half of that, to leave room for ranks.
+const STALE_AFTER: Duration = Duration::from_secs(1);
 
 /// The unproven connections of all this process's listeners.
 static UNPROVEN: AtomicU64 = AtomicU64::new(0);
@@ -50,9 +52,19 @@ impl Unproven {
         Self
     }
 
-    fn are_too_many() -> bool {
+    fn exceed_share(share: u64) -> bool {
         let limit = getrlimit(Resource::Nofile).current;
-        limit.is_some_and(|limit| UNPROVEN.load(Relaxed) >= limit / STRANGERS_SHARE)
+        limit.is_some_and(|limit| UNPROVEN.load(Relaxed) >= limit / share)
+    }
+
+    /// Ends once this one is stale, and in the way.
+    async fn outstay(self) -> io::Error {
+        loop {
+            tokio::time::sleep(STALE_AFTER).await;
+            if Self::exceed_share(2 * UNPROVEN_SHARE) {
+                return io::Error::other("too many are silent");
+            }
+        }
     }
 }
 
@@ -165,8 +177,8 @@ async fn serve(host: Receiver<Arc<Shared>>, socket: NotInherited<Socket>) {
         unproven.retain(|task| !task.is_finished());
         match accepted {
             Ok(Ok(connection)) => {
-                let is_full =
-                    unproven.len() >= if Unproven::are_too_many() { LEAST_ROOM } else { room };
+                let is_full = unproven.len()
+                    >= if Unproven::exceed_share(UNPROVEN_SHARE) { LEAST_ROOM } else { room };
                 unproven.push_back(tasks.spawn(challenge(
                     host.clone(),
                     connection,
@@ -192,12 +204,17 @@ async fn serve(host: Receiver<Arc<Shared>>, socket: NotInherited<Socket>) {
     }
 }
 
-async fn challenge(host: Receiver<Arc<Shared>>, connection: Connection, _counted: Unproven) {
+async fn challenge(host: Receiver<Arc<Shared>>, connection: Connection, unproven: Unproven) {
     let (token, liveness) = {
         let job = &host.borrow().job;
         (job.token.clone(), job.settings.liveness)
     };
-    match within(liveness, connection.challenge(&token)).await {
+    let outcome = tokio::select! {
+        biased;
+        outcome = within(liveness, connection.challenge(&token)) => outcome,
+        why = unproven.outstay() => Err(why),
+    };
+    match outcome {
         // It is no stranger, so it gets a task that is never evicted.
         Ok(proof) => drop(tokio::spawn(admit(host, connection, proof, liveness))),
         Err(why) => tracing::debug!("dropped a connection that failed the handshake: {why}"),

@@ -13,8 +13,10 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const REDIAL_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) async fn inquire(shared: Arc<Shared>, peer: usize, number: u64) {
-    let ask = || async {
-        Connection::dial(&shared, peer, Request::Inquiry { number }).await?.receive().await
+    let ask = || {
+        within(Some(PATIENCE), async {
+            Connection::dial(&shared, peer, Request::Inquiry { number }).await?.receive().await
+        })
     };
     let liveness = shared.job.settings.liveness;
     // The peer's own neighbours may all have left. So one inquiry at a time stands in for them.
@@ -30,13 +32,14 @@ pub(super) async fn inquire(shared: Arc<Shared>, peer: usize, number: u64) {
         let Ok(answer) = within(liveness, insist).await else {
             return watch::accuse_of_silence(&shared, peer);
         };
-        // A rank that has closed owes no more answers.
-        if !answer.as_ref().is_ok_and(|status: &Status| status.has_closed) {
+        // A rank that has left owes no more answers. If it has died, its links say so.
+        let is_refusal = |why: &io::Error| why.kind() == io::ErrorKind::ConnectionRefused;
+        if !answer.as_ref().map_or_else(is_refusal, |status: &Status| status.has_closed) {
             lock(&shared.watch).end_vigil(peer);
         }
         answer
     } else {
-        within(Some(PATIENCE), ask()).await
+        ask().await
     };
     if let Ok(status) = answer {
         shared.publish(News::Status { peer, status });
@@ -45,5 +48,5 @@ pub(super) async fn inquire(shared: Arc<Shared>, peer: usize, number: u64) {
 
 fn is_silence(why: &io::Error) -> bool {
     use io::ErrorKind::*;
-    matches!(why.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)
+    matches!(why.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown | WouldBlock)
 }

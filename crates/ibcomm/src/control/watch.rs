@@ -45,7 +45,7 @@ pub(super) struct Watch {
     connected: HashMap<usize, Neighbour>,
     pub(super) contacts: Contacts,
     /// The ranks whose silence no further inquiry need look out for: the neighbours, those that
-    /// have closed, and those that one is asking.
+    /// have left, and those that one is asking.
     covered: HashSet<usize>,
     pub(super) ledger: Ledger,
     is_leaving: bool,

@@ -103,10 +103,7 @@ impl Engine {
     fn await_neighbours(&self, parent: Option<&Shared>) -> Result<()> {
         let (shared, started, mut failed) = (self.shared(), Instant::now(), None);
         while let Some(peer) = shared.missing_neighbour(None) {
-            // The application has no handle to this one yet.
-            if parent.is_some_and(|parent| parent.check_abortion().is_err()) {
-                shared.abort(format_args!(""));
-            }
+            parent.map_or(Ok(()), |parent| self.heed_abort(parent))?;
             // A neighbour that found this rank gone before it had heard why would blame this one.
             if let Err(error) = shared.check()
                 && shared.missing_neighbour(None) == Some(peer)
@@ -124,6 +121,12 @@ impl Engine {
             shared.await_news();
         }
         Ok(())
+    }
+
+    /// While this communicator is being made, the application has only its parent's handle.
+    fn heed_abort(&self, parent: &Shared) -> Result<()> {
+        let pass_on = |error: &Error| self.shared().abort(format_args!(" its parent: {error}"));
+        parent.check_abortion().inspect_err(pass_on)
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {

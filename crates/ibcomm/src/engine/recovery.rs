@@ -27,7 +27,7 @@ impl Engine {
         drop(self);
         // If a rank has died since, all survivors still get this communicator, and may shrink it.
         let _ = successor.await_neighbours(Some(&shared));
-        shared.check_abortion().inspect_err(|_| successor.shared().abort(format_args!("")))?;
+        successor.heed_abort(&shared)?;
         Ok((successor, survivors))
     }
 

@@ -164,9 +164,10 @@ pub fn await_signal(name: &str) {
     }
 }
 
-/// Sends this rank a signal such as `SIGKILL`.
+/// Sends this rank a signal such as `SIGKILL`, which takes effect before this thread goes on.
 pub fn raise(signal: rustix::process::Signal) {
-    rustix::process::kill_process(rustix::process::getpid(), signal).unwrap();
+    // SAFETY: these signals run no handler.
+    assert_eq!(unsafe { libc::raise(signal.as_raw()) }, 0);
 }
 
 #[track_caller]

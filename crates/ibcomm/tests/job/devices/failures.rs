@@ -63,8 +63,10 @@ pub fn a_failure_is_reported_while_the_stream_is_busy<D: Device>() {
 pub fn a_busy_stream_is_not_blamed_for_another_communicators_timeout<D: Device>() {
     Job::of(2).set(WORK_MEMORY, "4M").set_on(0, "IBCOMM_TIMEOUT", "4s").run_bare(|rank| {
         let device = D::of(rank);
-        signal(&format!("running {rank}"));
-        await_signal(&format!("running {}", 1 - rank));
+        // A first call may have to compile its kernels.
+        let mut patient = Communicator::builder().timeout(None).build().unwrap();
+        device.array(&patient, 1000).try_call(&mut patient, Flow::Sum, None).unwrap();
+        patient.close().unwrap();
         let mut comm = Communicator::from_env().unwrap();
         let mut other = comm.duplicate().unwrap();
         let mut array = device.array(&comm, 1000);
