@@ -2,7 +2,6 @@
 // a file that CUDA IPC hands to other processes.
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -65,6 +64,13 @@ int create_file(size_t size) {
     const int file = memfd_create("stand-in-gpu", MFD_CLOEXEC);
     if (file < 0 || ftruncate(file, size)) fatal("cannot make a file of %zu bytes: %m", size);
     return file;
+}
+
+// Unlike flock's, these locks do not pass to a forked child, which has imported nothing.
+bool try_lock(int file, short type) {
+    struct flock whole = {};
+    whole.l_type = type;
+    return !fcntl(file, F_SETLK, &whole);
 }
 
 ino_t inode(int file) {
@@ -154,7 +160,7 @@ CUresult cuMemFree(CUdeviceptr start) {
     LOCKED;
     current("cuMemFree");
     // An importer holds a shared lock, which its death releases too.
-    if (flock(exactly("cuMemFree", start, Kind::allocated).file, LOCK_EX | LOCK_NB)) {
+    if (!try_lock(exactly("cuMemFree", start, Kind::allocated).file, F_WRLCK)) {
         fatal("cuMemFree of exported memory that another process still has open");
     }
     count("frees");
@@ -224,7 +230,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* start, CUipcMemHandle opaque, unsigned 
     if (stat(path.c_str(), &status) || status.st_ino != handle.inode) return CUDA_ERROR_INVALID_HANDLE;
     const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
     if (file < 0) return CUDA_ERROR_INVALID_HANDLE;
-    if (flock(file, LOCK_SH | LOCK_NB)) fatal("cuIpcOpenMemHandle of memory that is being freed");
+    if (!try_lock(file, F_RDLCK)) fatal("cuIpcOpenMemHandle of memory that is being freed");
     count("ipc_opens");
     *start = add(Kind::imported, context, handle.device, handle.size, file);
     return CUDA_SUCCESS;
@@ -235,11 +241,7 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr start) {
     current("cuIpcCloseMemHandle");
     Region& region = exactly("cuIpcCloseMemHandle", start, Kind::imported);
     count("ipc_closes");
-    if (!--region.references) {
-        // A child that is being started may share the descriptor for a moment.
-        flock(region.file, LOCK_UN);
-        discard(start);
-    }
+    if (!--region.references) discard(start);
     return CUDA_SUCCESS;
 }
 
