@@ -41,7 +41,8 @@ static PASSED: AtomicU64 = AtomicU64::new(0);
 thread_local! {
     static IS_STARTING: Cell<bool> = const { Cell::new(false) };
     /// A callback of one may free another. It has no destructor, so it works during exit too.
-    static BEING_FREED: RefCell<ManuallyDrop<Vec<Handle>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+    static BEING_FREED: RefCell<ManuallyDrop<Vec<Handle>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 /// The call's result, or `None` if it is the MPI's to make.

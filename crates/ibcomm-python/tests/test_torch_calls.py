@@ -289,6 +289,16 @@ def test_calls_that_share_an_output_deliver_in_their_order(rank):
 
 
 @torch_ranks(2)
+def test_an_output_that_cannot_be_written_fails_only_its_own_call(rank):
+    parts, data = [torch.zeros(2), torch.zeros(2)], torch.ones(2)
+    bad = dist.all_gather([torch.zeros(1).expand(2)] * 2, data, async_op=True)
+    assert dist.all_gather(parts, data, async_op=True).wait() and torch.cat(parts).all()
+    with refused("single memory location", RuntimeError):
+        bad.wait()
+    dist.barrier()
+
+
+@torch_ranks(2)
 def test_a_barrier_follows_work_that_nobody_waits_for(rank):
     parts = [torch.zeros(1 << 16) for _ in range(2)]
     dist.all_gather(parts, torch.full([1 << 16], rank + 1.0), async_op=True)

@@ -177,14 +177,10 @@ async fn serve(host: Receiver<Arc<Shared>>, socket: NotInherited<Socket>) {
         unproven.retain(|task| !task.is_finished());
         match accepted {
             Ok(Ok(connection)) => {
-                let is_full = unproven.len()
-                    >= if Unproven::exceed_share(UNPROVEN_SHARE) { LEAST_ROOM } else { room };
-                unproven.push_back(tasks.spawn(challenge(
-                    host.clone(),
-                    connection,
-                    Unproven::new(),
-                )));
-                if is_full {
+                let room = if Unproven::exceed_share(UNPROVEN_SHARE) { LEAST_ROOM } else { room };
+                let task = challenge(host.clone(), connection, Unproven::new());
+                unproven.push_back(tasks.spawn(task));
+                if unproven.len() > room {
                     unproven.pop_front().inspect(AbortHandle::abort);
                     // Its descriptor is free only once it has run.
                     tokio::task::yield_now().await;

@@ -7,8 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use ibcomm_collectives::internal::{Aliasing, CostModel, Demand, Extent, Schedule, Shape, Widths};
 use ibcomm_collectives::{Algorithm, Collective, Layout, Place, Plan};
-use ibcomm_reduce::internal::Kernel;
-use ibcomm_reduce::internal::in_standard_float_mode;
+use ibcomm_reduce::internal::{Kernel, in_standard_float_mode};
 use ibcomm_reduce::{DataType, Op};
 use ibcomm_transport::Stamp;
 

@@ -16,14 +16,30 @@ class Deliveries:
     def __init__(self) -> None:
         self._adding, self._delivering = threading.Lock(), threading.RLock()
         self._keys = itertools.count()
-        self._pending: deque[tuple[int, list[Request], Callable[[], None]]] = deque()
+        self._pending: deque[tuple[int, Callable[[], None]]] = deque()
 
     def add(self, requests: list[Request], deliver: Callable[[], None]) -> Callable[[], None]:
         """Returns what makes this delivery, after those before it."""
+        errors: list[Exception] = []
+
+        def attempt() -> None:
+            try:
+                for request in requests:
+                    request.wait()
+                deliver()
+            except Exception as error:  # noqa: BLE001 - `finish` raises it.
+                # It is this call's error, whichever call makes the attempt.
+                errors.append(error)
+
+        def finish() -> None:
+            self._through(key)
+            if errors:
+                raise errors[0]
+
         with self._adding:
             key = next(self._keys)
-            self._pending.append((key, requests, deliver))
-        return partial(self._through, key)
+            self._pending.append((key, attempt))
+        return finish
 
     def so_far(self) -> Callable[[], None]:
         """Returns what makes all that have been added."""
@@ -32,8 +48,5 @@ class Deliveries:
     def _through(self, last: int) -> None:
         with self._delivering:
             while self._pending and self._pending[0][0] <= last:
-                _, requests, deliver = self._pending[0]
-                for request in requests:
-                    request.wait()
-                deliver()
+                self._pending[0][1]()
                 self._pending.popleft()
