@@ -49,6 +49,7 @@ pub mod internal {
     pub use crate::handshake;
     pub use crate::host::{HostId, host_name};
     pub use crate::interface::{Interface, choose_address, interfaces};
+    pub use crate::rendezvous::door::open_files_limit;
 
     /// Entry points for `cargo xtask fuzz`.
     #[cfg(any(test, feature = "_fuzz"))]

@@ -7,7 +7,7 @@
 //! connection send heartbeats.
 
 mod connection;
-mod door;
+pub(crate) mod door;
 mod fault;
 mod lookup;
 mod member;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use ibcomm::{Communicator, ErrorKind};
-use rustix::process::{Resource, getrlimit};
+use ibcomm_bootstrap::internal::open_files_limit;
 
 use crate::progress;
 
@@ -78,7 +78,7 @@ impl Lease {
         if ledger.communicators >= most_communicators {
             return Err("it already serves as many as IBCOMM_PMPI_COMMUNICATORS allows");
         }
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let limit = open_files_limit();
         let open = fs::read_dir("/proc/self/fd").map_or(limit, |all| all.count() as u64);
         if ledger.descriptors + descriptors > (limit / 2).min(limit.saturating_sub(open)) {
             return Err("it has too few file descriptors to spare (ulimit -n)");

@@ -161,6 +161,7 @@ impl Door {
     }
 }
 
+/// How many descriptors this process may have.
 pub fn open_files_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

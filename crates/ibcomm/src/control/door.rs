@@ -12,9 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use ibcomm_bootstrap::internal::NotInherited;
+use ibcomm_bootstrap::internal::{NotInherited, open_files_limit};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Resource, getrlimit};
 use socket2::Socket;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::watch::{self as channel, Receiver, Sender};
@@ -53,8 +52,7 @@ impl Unproven {
     }
 
     fn exceed_share(share: u64) -> bool {
-        let limit = getrlimit(Resource::Nofile).current;
-        limit.is_some_and(|limit| UNPROVEN.load(Relaxed) >= limit / share)
+        UNPROVEN.load(Relaxed) >= open_files_limit() / share
     }
 
     /// Ends once this one is stale, and in the way.

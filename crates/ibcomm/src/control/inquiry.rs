@@ -13,37 +13,45 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const REDIAL_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) async fn inquire(shared: Arc<Shared>, peer: usize, number: u64) {
-    let ask = || {
-        within(Some(PATIENCE), async {
-            Connection::dial(&shared, peer, Request::Inquiry { number }).await?.receive().await
-        })
-    };
-    let liveness = shared.job.settings.liveness;
     // The peer's own neighbours may all have left. So one inquiry at a time stands in for them.
-    let answer = if liveness.is_some() && lock(&shared.watch).begin_vigil(peer) {
-        let insist = async {
-            loop {
-                match ask().await {
-                    Err(why) if is_silence(&why) => tokio::time::sleep(REDIAL_PAUSE).await,
-                    answer => return Ok(answer),
-                }
-            }
-        };
-        let Ok(answer) = within(liveness, insist).await else {
-            return watch::accuse_of_silence(&shared, peer);
-        };
-        // A rank that has left owes no more answers. If it has died, its links say so.
-        let is_refusal = |why: &io::Error| why.kind() == io::ErrorKind::ConnectionRefused;
-        if !answer.as_ref().map_or_else(is_refusal, |status: &Status| status.has_closed) {
-            lock(&shared.watch).end_vigil(peer);
-        }
-        answer
-    } else {
-        ask().await
+    let is_vigil = shared.job.settings.liveness.is_some() && lock(&shared.watch).begin_vigil(peer);
+    let answer = match is_vigil {
+        true => keep_vigil(&shared, peer, number).await,
+        false => ask(&shared, peer, number).await,
     };
     if let Ok(status) = answer {
         shared.publish(News::Status { peer, status });
     }
+}
+
+async fn ask(shared: &Shared, peer: usize, number: u64) -> io::Result<Status> {
+    let question = async {
+        Connection::dial(shared, peer, Request::Inquiry { number }).await?.receive().await
+    };
+    within(Some(PATIENCE), question).await
+}
+
+/// Asks until the silence ends, or has lasted for the liveness limit.
+async fn keep_vigil(shared: &Shared, peer: usize, number: u64) -> io::Result<Status> {
+    let insist = async {
+        loop {
+            match ask(shared, peer, number).await {
+                Err(why) if is_silence(&why) => tokio::time::sleep(REDIAL_PAUSE).await,
+                answer => return Ok(answer),
+            }
+        }
+    };
+    let answer = within(shared.job.settings.liveness, insist).await;
+    let answer = answer.inspect_err(|_| watch::accuse_of_silence(shared, peer))?;
+    // A rank that has left owes no more answers. If it has died, its links say so.
+    let has_left = match &answer {
+        Ok(status) => status.has_closed,
+        Err(why) => why.kind() == io::ErrorKind::ConnectionRefused,
+    };
+    if !has_left {
+        lock(&shared.watch).end_vigil(peer);
+    }
+    answer
 }
 
 fn is_silence(why: &io::Error) -> bool {

@@ -2,8 +2,8 @@
 
 use std::io;
 
+use ibcomm_bootstrap::internal::open_files_limit;
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Result};
 
@@ -16,7 +16,7 @@ pub(super) fn check_room(size: usize) -> Result<()> {
     let needed = FIXED + PER_DOUBLING * size.next_power_of_two().ilog2() as usize;
     let files = (0..needed).map(|_| Ok(eventfd(0, EventfdFlags::CLOEXEC)?));
     files.collect::<io::Result<Vec<_>>>().map(drop).map_err(|why| {
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let limit = open_files_limit();
         Error::transport(format_args!(
             "could not open {needed} more files within the limit of {limit}: {why}; raise `ulimit -n`"
         ))

@@ -1,8 +1,9 @@
 //! Hosts made of namespaces, on a network of their own. They end with the test.
 
-use ibcomm_testing::skip;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+
+use ibcomm_testing::skip;
 
 use crate::harness::{Job, is_rank};
 
